@@ -1,0 +1,1 @@
+"""Stability, margins and design by gradient."""

@@ -1,0 +1,1 @@
+"""Sampled controllers for other tools."""

@@ -1,0 +1,1 @@
+"""Logs in, controllers in and out."""

@@ -1,0 +1,1 @@
+"""Linear time-delay plants, their controllers and model-based design."""

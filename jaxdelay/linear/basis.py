@@ -1,0 +1,105 @@
+"""Orthonormal Legendre functions on the pieces of a history, and kernels expanded in them."""
+
+import functools
+from typing import Any
+
+import equinox as eqx
+import jax
+import numpy as np
+from jaxtyping import Array, Float
+
+from .. import checks
+
+
+def legendre(s: Float[Array, "*points"], size: int) -> Float[Array, "*points size"]:
+    """The first `size` Legendre polynomials, scaled to be orthonormal on 0 <= s <= 1."""
+    xp = checks.namespace(s)
+    y = 2 * xp.asarray(s) - 1
+    if xp is np:
+        values = np.polynomial.legendre.legvander(y, max(size - 1, 0))[..., :size].reshape(*y.shape, size)
+    else:
+
+        def step(pair: Any, k: Any) -> Any:
+            before, now = pair
+            return (now, ((2 * k + 1) * y * now - k * before) / (k + 1)), now
+
+        _, values = jax.lax.scan(step, (xp.zeros_like(y), xp.ones_like(y)), np.arange(size, dtype=y.dtype))
+        values = xp.moveaxis(values, 0, -1)
+    return values * np.sqrt(2 * np.arange(size) + 1)
+
+
+@functools.cache
+def derivative_matrix(size: int) -> Float[np.ndarray, "size size"]:
+    """D with d/ds legendre(s) = D legendre(s)."""
+    a, b = np.indices((size, size))
+    return np.where((b < a) & ((a + b) % 2 == 1), 2 * np.sqrt((2 * a + 1) * (2 * b + 1)), 0.0)
+
+
+@functools.cache
+def gauss(count: int) -> tuple[Float[np.ndarray, " count"], Float[np.ndarray, " count"]]:
+    """Gauss-Legendre nodes and weights on 0 <= s <= 1."""
+    nodes, weights = np.polynomial.legendre.leggauss(count)
+    return (nodes + 1) / 2, weights / 2
+
+
+class Legendre(eqx.Module):
+    """`size` functions of θ on each piece -ends[k] <= θ <= -ends[k-1], the most recent piece first.
+
+    `ends` are positive lags in increasing order. Function `k * size + a` has degree a on piece k and is zero
+    elsewhere. A basis of size 0 is empty.
+    """
+
+    ends: Float[Array, " pieces"]
+    size: int = eqx.field(static=True)
+
+    @classmethod
+    def empty(cls) -> "Legendre":
+        return cls(np.ones(1), 0)
+
+    @property
+    def pieces(self) -> int:
+        return self.ends.shape[-1]
+
+    @property
+    def dimension(self) -> int:
+        return self.pieces * self.size
+
+    @property
+    def span(self) -> Float[Array, ""]:
+        """The length of history covered."""
+        return self.ends[-1] * (self.size > 0)
+
+    @property
+    def widths(self) -> Float[Array, " pieces"]:
+        return checks.namespace(self.ends).diff(self.ends, prepend=0.0)
+
+    def __call__(self, theta: Any) -> Float[Array, "*theta dimension"]:
+        xp = checks.namespace(theta, self.ends)
+        lag = -xp.asarray(theta, dtype=float)[..., None]
+        ends, widths = xp.asarray(self.ends), self.widths
+        # Rounding must not push θ = -tau out of the window.
+        beyond = lag > ends * (1 + 1e-14)
+        inside = ~beyond & xp.concatenate([lag >= 0, beyond[..., :-1]], axis=-1)
+        s = xp.where(inside, (ends - lag) / widths, 0.5)
+        values = legendre(s, self.size) * (inside / xp.sqrt(widths))[..., None]
+        return values.reshape(*lag.shape[:-1], self.dimension)
+
+    def quadrature(self, count: int) -> tuple[Float[Array, " nodes"], Float[Array, " nodes"]]:
+        """Nodes θ and weights, `count` to a piece, for integrals over the whole history."""
+        nodes, weights = gauss(count)
+        widths = self.widths[:, None]
+        return (nodes * widths - self.ends[:, None]).reshape(-1), (weights * widths).reshape(-1)
+
+
+class Kernel(eqx.Module):
+    """A matrix function of θ, Σ_a weights[a] φ_a(θ), which is zero outside its basis's window."""
+
+    basis: Legendre
+    weights: Float[Array, "dimension rows columns"]
+
+    @classmethod
+    def zero(cls, rows: int, columns: int) -> "Kernel":
+        return cls(Legendre.empty(), np.zeros((0, rows, columns)))
+
+    def __call__(self, theta: Any) -> Float[Array, "*theta rows columns"]:
+        return checks.namespace(theta, self).tensordot(self.basis(theta), self.weights, axes=1)

@@ -1,0 +1,1 @@
+"""The integrator for any delay equation."""

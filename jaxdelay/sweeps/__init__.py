@@ -1,0 +1,1 @@
+"""Batched runs over grids of parameters."""

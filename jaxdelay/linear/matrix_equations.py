@@ -52,9 +52,7 @@ def lyapunov(F: Square, W: Square) -> Solved:
     )
 
 
-@jax.custom_jvp
-def riccati(F: Square, S: Square, W: Square) -> Solved:
-    """The stabilising P with F'P + P F - P S P + W = 0, and whether there is one."""
+def _riccati(F: Square, S: Square, W: Square) -> Solved:
     d = len(F)
     eye = jnp.eye(d)
     shift = _shift(jnp.block([[F, S], [W, F.T]]))
@@ -69,9 +67,20 @@ def riccati(F: Square, S: Square, W: Square) -> Solved:
     return _double(step, start)
 
 
-@riccati.defjvp
+def riccati(F: Square, S: Square, W: Square) -> Solved:
+    """The stabilising P with F'P + P F - P S P + W = 0, and whether there is one."""
+    P, ok = _riccati(*jax.lax.stop_gradient((F, S, W)))
+    return riccati_solution(F, S, W, P), ok
+
+
+@jax.custom_jvp
+def riccati_solution(F: Square, S: Square, W: Square, P: Square) -> Square:
+    """P, which solves the Riccati equation already, with the derivatives that the equation implies."""
+    return P
+
+
+@riccati_solution.defjvp
 def _riccati_jvp(primals: Any, tangents: Any) -> Any:
-    (F, S, _), (dF, dS, dW) = primals, tangents
-    P, ok = riccati(*primals)
-    dP, _ = lyapunov(F - S @ P, dF.T @ P + P @ dF - P @ dS @ P + dW)
-    return (P, ok), (dP, jnp.zeros((), jax.dtypes.float0))
+    (F, S, _, _), (dF, dS, dW, _) = primals, tangents
+    P = riccati_solution(*primals)
+    return P, lyapunov(F - S @ P, dF.T @ P + P @ dF - P @ dS @ P + dW)[0]

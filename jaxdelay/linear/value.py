@@ -47,3 +47,9 @@ def lifted_history(lifting: Lifting, history: Any, x0: Any, x_op: Float[Array, "
     c = (weights[:, None] * basis(theta)).T @ (jax.vmap(at)(theta) - x_op)
     x = (at(0.0) if x0 is None else checks.shaped("x0", x0, (lifting.n,))) - x_op
     return jnp.concatenate([x, c.reshape(-1), jnp.zeros(lifting.dimension - lifting.blocks[1].stop)])
+
+
+class ModelValue(Value):
+    plant: Any
+    K: Float[Array, "m d"]
+    R: Float[Array, "m m"]

@@ -1,0 +1,180 @@
+"""The optimal controller of a known plant."""
+
+import functools
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int
+
+from .. import checks
+from ..results import Result, Status
+from .controller import Controller, as_controller
+from .design import Design, Iterates, Report
+from .lifting import Lifting, lift
+from .matrix_equations import lyapunov, riccati, riccati_solution
+from .plant import DelaySystem
+from .resolution import Trial, refine
+from .value import ModelValue, Value
+from .weights import integral_action, state_weight
+
+_MOST_ITERATES = 48
+
+
+class LqrStatus(Status):
+    SUCCESS = 0, "The optimal controller was found."
+    NOT_STABILISABLE = (
+        1,
+        "The plant cannot be stabilised at a finite optimal cost: an unstable mode is out of the inputs' reach, "
+        "or Q does not weigh a mode on the imaginary axis. Check B, Bd and `integral`, or weigh every state.",
+    )
+    UNSTABLE_INITIAL = (
+        2,
+        "The first gain (`initial`) does not stabilise the plant. Pass one that does, with u = -K x, or leave "
+        "it out to solve directly.",
+    )
+    ITERATION_STALLED = (
+        3,
+        "Policy iteration did not converge from this first gain. Leave `initial` out to solve directly.",
+    )
+    UNRESOLVED = (
+        4,
+        "The answer did not converge as the basis grew, because the plant is very fast compared with its delays "
+        "or very large. Pass basis_size to accept an approximation; under jit, pass one that a plain call chose.",
+    )
+
+
+class LqrReport(Report):
+    """How `lqr` solved. `error` is its estimate of the value's relative error, or NaN for a given size."""
+
+    basis_size: Int[Array, ""]
+    pieces: Int[Array, ""]
+    dimension: Int[Array, ""]
+    error: Float[Array, ""]
+    improvements: Int[Array, ""]
+
+    def rows(self) -> list[tuple[str, str]]:
+        steps = int(self.improvements)
+        chosen = "as given" if np.isnan(self.error) else f"refined to a relative error of {self.error:.0e}"
+        return [
+            ("method", f"policy iteration, {steps} improvements" if steps else "direct Riccati solution"),
+            ("basis size", f"{int(self.basis_size)}, {chosen}"),
+            ("pieces of history", str(int(self.pieces))),
+            ("lifted states", str(int(self.dimension))),
+        ]
+
+
+class ModelIterates(Iterates):
+    """Iterates whose values know the plant."""
+
+    plant: DelaySystem
+    R: Float[Array, "m m"]
+
+    @property
+    def values(self) -> list[Value]:
+        rows = zip(self.P[: len(self)], self.K, strict=False)
+        return [ModelValue(P, self.lifting, self.x_op, self.plant, K, self.R) for P, K in rows]
+
+
+def lqr(
+    plant: DelaySystem,
+    Q: Any,
+    R: Any,
+    *,
+    initial: Any = None,
+    basis_size: int | None = None,
+    integral: Any = (),
+    integral_weight: Any = None,
+    throw: bool = True,
+) -> Design:
+    """The controller that minimises ∫ x'Q x + u'R u dt, among those that stabilise `plant`.
+
+    Args:
+        Q, R: Each a number, a diagonal or a matrix.
+        initial: A stabilising gain or `Controller`. Policy iteration starts from it and keeps every iterate.
+            Without it the Riccati equation is solved directly.
+        basis_size: Legendre functions per piece of history. By default it grows until the answer converges.
+        integral: Indices of the states to hold at their setpoints by integral action.
+        integral_weight: The weight on those integrals. By default they act a few times more slowly than the
+            loop without them.
+        throw: Whether a failure raises. Otherwise it shows in `design.result`.
+    """
+    checks.require_doubles("lqr")
+    Q, R = checks.weights(Q, R, plant.n, plant.m)
+    integral, weight = integral_action(integral, integral_weight, Q, plant.m)
+    first = None if initial is None else as_controller(initial, plant)
+    solve = functools.partial(_solve, plant, Q, R, weight, first)
+    design, error, unresolved = refine(solve, plant, first, integral, basis_size)
+    if basis_size is None:
+        design = _with_error(design, error, unresolved)
+    return design.result.raise_if_failed(design) if throw else design
+
+
+def _with_error(design: Design, error: Any, unresolved: Any) -> Design:
+    code = checks.namespace(unresolved, design.result).where(
+        unresolved, LqrStatus.UNRESOLVED, design.result.code
+    )
+    return eqx.tree_at(lambda design: (design.report.error, design.result.code), design, (error, code))
+
+
+@jax.jit
+def _solve(
+    plant: DelaySystem, Q: Any, R: Any, weight: Any, first: Controller | None, lifting: Lifting
+) -> Trial:
+    F, G = lift(plant, lifting)
+    improve = jnp.linalg.solve(R, G.T)
+    S = G @ improve
+    W = state_weight(F, S, Q, lifting.integral, weight)
+    if first is None:
+        P, stable = riccati(F, S, W)
+        Ks, Ps, count = (improve @ P)[None], P[None], jnp.ones((), int)
+        result = Result.first((~stable, LqrStatus.NOT_STABILISABLE))
+    else:
+        fixed = jax.lax.stop_gradient((F, G, W, R, improve, lifting.gain(first)))
+        Ks, Ps, count, stable, converged = _iterate(*fixed)
+        P = riccati_solution(F, S, W, Ps[-1])
+        result = Result.first(
+            (~stable & (count == 1), LqrStatus.UNSTABLE_INITIAL),
+            (~stable, LqrStatus.NOT_STABILISABLE),
+            (~converged, LqrStatus.ITERATION_STALLED),
+        )
+    K, bases = improve @ P, (lifting.x_basis, lifting.u_basis)
+    size, pieces = max(basis.size for basis in bases), max(basis.pieces for basis in bases)
+    design = Design(
+        lifting.controller(K, x_op=plant.x_op, u_op=plant.u_op, plant=plant),
+        ModelValue(P, lifting, plant.x_op, plant, K, R),
+        ModelIterates(Ks, Ps, count, lifting, plant.x_op, plant.u_op, plant, R),
+        result,
+        LqrReport(*(jnp.asarray(x) for x in (size, pieces, len(F), np.nan, count - 1))),
+    )
+    return Trial(design, P, stable)
+
+
+def _iterate(
+    F: Float[Array, "d d"],
+    G: Float[Array, "d m"],
+    W: Float[Array, "d d"],
+    R: Float[Array, "m m"],
+    improve: Float[Array, "m d"],
+    K: Float[Array, "m d"],
+) -> tuple[Array, Array, Int[Array, ""], Bool[Array, ""], Bool[Array, ""]]:
+    """Policy iteration from K: (gains, their values, their count, all stable, converged)."""
+
+    def step(carry: Any) -> Any:
+        Ks, Ps, i, _, _, K = carry
+        P, stable = lyapunov(F - G @ K, W + K.T @ R @ K)  # policy evaluation
+        better = improve @ P  # policy improvement
+        # Convergence is quadratic, so a step this small in the value leaves only rounding errors.
+        before, now = jnp.diag(Ps[i - 1]), jnp.diag(P)
+        converged = (i > 0) & (abs(before - now) <= 1e-9 * now + 1e-15 * jnp.diag(Ps[0]).max()).all()
+        return Ks.at[i].set(K), Ps.at[i].set(P), i + 1, stable, converged, better
+
+    rows = np.arange(_MOST_ITERATES)
+    start = jnp.zeros((len(rows), *K.shape)), jnp.zeros((len(rows), *F.shape)), 0, True, False, K
+    Ks, Ps, count, stable, converged, _ = jax.lax.while_loop(
+        lambda carry: (carry[2] < len(rows)) & carry[3] & ~carry[4], step, start
+    )
+    kept = jnp.minimum(rows, count - 1)
+    return Ks[kept], Ps[kept], count, stable, converged

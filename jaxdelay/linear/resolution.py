@@ -1,0 +1,224 @@
+"""Where to cut a model's history into pieces, and how many Legendre functions each piece needs."""
+
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float
+
+from .. import checks
+from ..results import JaxdelayError, is_traced
+from .basis import Legendre
+from .controller import Controller
+from .lifting import Lifting, lift
+from .plant import DelaySystem
+
+LARGEST_DIMENSION = 1600
+_LARGEST_SIZE = 512
+_MOST_CUT_PIECES = 12
+# Lags closer than this share of the longest are one lag, with a first-order correction for the rest.
+_SAME_LAG = 1e-7
+_CONVERGED = 1e-10
+_ACCEPTABLE = 1e-6
+
+
+def known(tree: Any) -> Any:
+    """`tree` without its derivatives, which leaves concrete values under `grad` though not under `jit`."""
+    return jax.tree.map(lambda leaf: jax.lax.stop_gradient(leaf) if is_traced(leaf) else leaf, tree)
+
+
+def lifting_for(
+    plant: DelaySystem,
+    controller: Controller | None,
+    size: int,
+    integral: tuple[int, ...],
+    *,
+    cut: bool = False,
+) -> Lifting:
+    """A lifting with a piece ending at each delay and at each end of the controller's pieces.
+
+    With `cut`, pieces also end at the differences of those lags, where the kernels have kinks.
+    """
+    x_lags = _lags(plant.tau, plant.Ad, controller and controller.K1.basis)
+    Bd = plant.Bd if plant.delayed_input else np.zeros(plant.Bd.shape)
+    u_lags = _lags(plant.tau, Bd, controller and controller.Ku.basis)
+    if is_traced(known((x_lags, u_lags))):
+        x_ends, u_ends = (_distinct(lags, plant) for lags in (x_lags, u_lags))
+    else:
+        x_ends, u_ends = _shared_ends(x_lags, u_lags, cut)
+    x_basis, u_basis = (Legendre(ends, size) if len(ends) else _EMPTY for ends in (x_ends, u_ends))
+    return Lifting(x_basis, u_basis, plant.n, plant.m, integral)
+
+
+_EMPTY = Legendre.empty()
+
+
+def _lags(tau: Float[Array, " delays"], matrices: Float[Array, "delays n _"], basis: Legendre | None) -> Any:
+    """The lags at which one channel's history is read, the plant's first."""
+    lags = tau if is_traced(matrices) else tau[np.asarray(matrices).any((1, 2))]
+    if basis is None or not basis.size:
+        return lags
+    return checks.namespace(lags, basis).concatenate([lags, basis.ends])
+
+
+def _new(lags: Float[Array, " lags"]) -> Bool[Array, " lags"]:
+    """Which lags differ from zero and from all that come before them."""
+    xp = checks.namespace(lags)
+    close = _SAME_LAG * lags.max(initial=0)
+    return (lags > close) & ~xp.tril(abs(lags[:, None] - lags) <= close, -1).any(1)
+
+
+def _shared_ends(x_lags: Any, u_lags: Any, cut: bool) -> tuple[Any, ...]:
+    xp = checks.namespace(x_lags, u_lags)
+    lags = xp.concatenate([x_lags, u_lags])
+    lags = lags[_new(np.asarray(known(lags)))]
+    if cut and 1 < len(lags) <= _MOST_CUT_PIECES:
+        finer = xp.concatenate([lags, abs(lags[:, None] - lags)[np.triu_indices(len(lags), 1)]])
+        new = _new(np.asarray(known(finer)))
+        lags = finer[new] if new.sum() <= _MOST_CUT_PIECES else lags
+    values = np.asarray(known(lags))
+    order = values.argsort()
+    spans = (np.max(known(own), initial=0) + _SAME_LAG * values.max(initial=0) for own in (x_lags, u_lags))
+    return tuple(lags[order[values[order] <= span]] for span in spans)
+
+
+def _distinct(lags: Float[Array, " lags"], plant: DelaySystem) -> Float[Array, " lags"]:
+    """Increasing ends, one for each traced lag. Those that repeat or are zero split the widest piece."""
+    if not len(lags):
+        return lags
+    new = _new(jnp.asarray(lags))
+    ends = jnp.sort(jnp.where(new, lags, 0))
+    widths = jnp.diff(ends, prepend=0.0)
+    widest = widths.argmax()
+    spare = ends[widest] - widths[widest] * jnp.cumsum(~new) / ((~new).sum() + 1)
+    # If every delay is zero the history is never read, and any window on the plant's time scale will do.
+    rate = jnp.abs(plant.A * plant.A.T).sum() + jnp.abs(plant.Ad * plant.Ad.mT).sum()
+    idle = np.arange(1, len(lags) + 1) * jax.lax.stop_gradient(jnp.where(rate > 0, rate, 1)) ** -0.5
+    return jnp.where(new.any(), jnp.sort(jnp.where(new, lags, spare)), idle)
+
+
+def resized(lifting: Lifting, size: int) -> Lifting:
+    x_basis, u_basis = (Legendre(b.ends, size) if b.size else b for b in (lifting.x_basis, lifting.u_basis))
+    return Lifting(x_basis, u_basis, lifting.n, lifting.m, lifting.integral)
+
+
+def layout(lifting: Lifting) -> tuple[np.ndarray, np.ndarray]:
+    """For each entry of z its Legendre degree, -1 outside the histories, and a label for its channel."""
+    n, m, integrators = lifting.n, lifting.m, len(lifting.integral)
+    degrees, channels, first = [], [], 0
+    for count, basis in (n, None), (n, lifting.x_basis), (m, lifting.u_basis), (integrators, None):
+        degree = np.array([-1]) if basis is None else np.tile(np.arange(basis.size), basis.pieces)
+        degrees.append(degree.repeat(count))
+        channels.append(np.tile(first + np.arange(count), len(degree)))
+        first += count
+    return np.concatenate(degrees), np.concatenate(channels)
+
+
+class Trial(NamedTuple):
+    """One solve at one basis size. P is the value that `answer` rests on, and is void unless `stable`."""
+
+    answer: Any
+    P: Float[Array, "d d"]
+    stable: Bool[Array, ""]
+
+
+def refine(
+    solve: Callable[[Lifting], Trial],
+    plant: DelaySystem,
+    controller: Controller | None,
+    integral: tuple[int, ...],
+    basis_size: int | None,
+) -> tuple[Any, Any, Any]:
+    """(answer, its estimated relative error, whether that is too large) at `basis_size`, or once converged."""
+    if basis_size is not None:
+        return solve(given_lifting(plant, controller, integral, basis_size)).answer, np.nan, False
+    before = None
+    for rung, lifting in enumerate(_ladder(plant, controller, integral)):
+        trial = solve(lifting)
+        P, stable = known((trial.P, trial.stable))
+        error, before = _error(P, stable, lifting, before)
+        if is_traced(P):
+            # A compiled program cannot grow its arrays, so it compares two sizes.
+            if rung:
+                break
+        elif not stable and _has_unstable_root(*known((plant, controller, lifting))):
+            return trial.answer, 0.0, False
+        # Where more digits would take seconds, fewer will do.
+        elif error <= np.clip(_CONVERGED * (lifting.dimension / 100) ** 4, _CONVERGED, _ACCEPTABLE):
+            break
+    unresolved = ~(error <= _ACCEPTABLE)
+    return trial.answer, error, unresolved & stable if is_traced(P) else unresolved
+
+
+def given_lifting(
+    plant: DelaySystem, controller: Controller | None, integral: tuple[int, ...], basis_size: int
+) -> Lifting:
+    size = checks.count("basis_size", basis_size, _LARGEST_SIZE)
+    return _affordable(lifting_for(plant, controller, size, integral))
+
+
+def _affordable(lifting: Lifting) -> Lifting:
+    if lifting.dimension > LARGEST_DIMENSION:
+        raise JaxdelayError(
+            f"The lifted state would have {lifting.dimension:,} entries (states × pieces × basis size), and "
+            f"the limit is {LARGEST_DIMENSION:,}. Pass a smaller basis_size, or use fewer states or delays."
+        )
+    return lifting
+
+
+def _ladder(
+    plant: DelaySystem, controller: Controller | None, integral: tuple[int, ...]
+) -> Iterator[Lifting]:
+    """Liftings of growing size. Each costs a compilation, so small models take long strides."""
+    unit = lifting_for(plant, controller, 1, integral, cut=True)
+    if unit.dimension > 60:
+        unit = lifting_for(plant, controller, 1, integral)
+    fixed = unit.n + len(integral)
+    largest = min((LARGEST_DIMENSION - fixed) // max(unit.dimension - fixed, 1), _LARGEST_SIZE)
+    size = 16 if largest >= 80 else 8 if largest >= 16 else 4
+    if controller is not None:
+        # A smaller basis would drop part of the controller's kernels unnoticed.
+        size = max(size, min(max(controller.K1.basis.size, controller.Ku.basis.size), largest))
+    while size < largest * 0.8:
+        lifting = resized(unit, size)
+        yield lifting
+        size = 2 * size if lifting.dimension < 300 else 3 * size // 2
+    yield _affordable(resized(unit, max(largest, 1)))
+
+
+def _error(P: Float[Array, "d d"], stable: Any, lifting: Lifting, before: Any) -> tuple[Any, Any]:
+    """P's relative error, and the block of lowest degree that the next size is compared with.
+
+    The last Legendre coefficients of P1 bound the error at once. Kinks keep them large long after the cost
+    has converged, which then shows in the change from one size to the next.
+    """
+    xp = checks.namespace(P)
+    P = xp.where(xp.asarray(stable), xp.asarray(P), np.nan)
+    degree, channel = layout(lifting)
+    size = (channel[:, None] == channel) @ abs(xp.diag(P))
+    # Scaling each channel takes out its unit. A channel that holds only rounding errors is left out.
+    scale = xp.where(size <= 1e-12 * size.max(), np.inf, size) ** -0.5
+    low = np.flatnonzero(degree <= 0)
+    last = np.flatnonzero(degree >= max(degree.max() - 1, 0))
+    tail = abs(P[: lifting.n, last] * scale[: lifting.n, None] * scale[last]).max(initial=0)
+    block = P[np.ix_(low, low)]
+    change = np.nan if before is None else abs((block - before) * scale[low, None] * scale[low]).max()
+    return xp.fmin(tail, change), block
+
+
+@jax.jit
+def closed_loop(plant: DelaySystem, controller: Controller | None, lifting: Lifting) -> Float[Array, "d d"]:
+    F, G = lift(plant, lifting)
+    return F if controller is None else F - G @ lifting.gain(controller)
+
+
+def _has_unstable_root(plant: DelaySystem, controller: Controller | None, lifting: Lifting) -> bool:
+    """Whether the model has an unstable eigenvalue slow enough to be a true root and no artefact of it."""
+    roots = np.linalg.eigvals(np.asarray(closed_loop(plant, controller, lifting)))
+    roots = roots[roots.real >= -1e-12 * abs(roots).max()]
+    bases = [basis for basis in (lifting.x_basis, lifting.u_basis) if basis.size]
+    reach = min((basis.size / basis.widths.max() for basis in bases), default=np.inf)
+    # The model's delays are exact at s = 0 and negligible far to the right, so real roots are always true.
+    return not bases or bool((abs(roots.imag) <= reach).any())

@@ -1,0 +1,55 @@
+"""The cost's weight on the lifted state, integrators included."""
+
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from .. import checks
+from ..results import JaxdelayError, is_traced
+from .matrix_equations import riccati
+
+
+def integral_action(
+    integral: Any, weight: Any, Q: Float[Array, "n n"], inputs: int
+) -> tuple[tuple[int, ...], Any]:
+    """A user's `integral` and `integral_weight`, checked: the states' indices, and a matrix or None."""
+    listed = () if integral is None else np.atleast_1d(integral).tolist()
+    states = tuple(checks.count("Each entry of integral", i, len(Q) - 1, least=0) for i in listed)
+    if len(set(states)) < len(states) or len(states) > inputs:
+        raise JaxdelayError(
+            f"integral lists the states {list(states)}, but {inputs} inputs can hold at most {inputs} states at "
+            "their setpoints. List no more than that, each once."
+        )
+    if weight is not None:
+        return states, checks.weight("integral_weight", weight, len(states), definite=True)
+    if states and not is_traced(Q) and not np.diag(Q)[list(states)].all():
+        raise JaxdelayError(
+            "integral lists a state that Q does not weigh, so its integrator has no default weight. Weigh the "
+            "state in Q, or pass integral_weight."
+        )
+    return states, None
+
+
+def state_weight(
+    F: Float[Array, "d d"],
+    S: Float[Array, "d d"],
+    Q: Float[Array, "n n"],
+    integral: tuple[int, ...],
+    weight: Any,
+) -> Float[Array, "d d"]:
+    """The W of the cost z'W z, for the model z' = F z + G u with S = G R⁻¹G' and the integrators last.
+
+    By default the integral of state i weighs Q_ii / (4 T)². T = P0_ii / Q_ii is how long an error in that
+    state lasts under the best law without integrators, so they act a few times more slowly, in any units.
+    """
+    rest = len(F) - len(integral)
+    W = jnp.pad(Q, (0, len(F) - len(Q)))
+    if not integral:
+        return W
+    if weight is None:
+        P, _ = riccati(F[:rest, :rest], S[:rest, :rest], W[:rest, :rest])
+        i = np.array(integral)
+        weight = jnp.diag(W[i, i] * (W[i, i] / (4 * P[i, i])) ** 2)
+    return W.at[rest:, rest:].set(weight)

@@ -1,0 +1,162 @@
+"""A log file as a trajectory."""
+
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+from jaxtyping import Float, Int
+
+from .. import checks
+from ..results import JaxdelayError
+from ..trajectory import Trajectory
+from . import binary
+from .clock import clock_of, find_time
+from .rows import BLANKS, complete_rows, read_rows
+from .table import Table
+
+MAX_BYTES = 8 * 2**30
+WORKBOOKS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
+
+Columns = str | int | Sequence[str | int]
+
+
+def read_log(
+    path: str | os.PathLike | pd.DataFrame,
+    *,
+    states: Columns,
+    inputs: Columns | None,
+    time: str | int | None = None,
+    dt: float | None = None,
+    time_unit: str | None = None,
+    blanks: str | None = None,
+    sheet: str | None = None,
+    separator: str | None = None,
+    encoding: str | None = None,
+) -> Trajectory:
+    """Read one experiment from a text file, a workbook, a MATLAB or NumPy file, or a DataFrame.
+
+    Times come back in seconds where the log gives their unit. Dates, clock times and epoch stamps count from
+    the first row. Uneven sampling, repeated stamps and gaps are left as they are.
+
+    Args:
+        path: The file, of at most 8 GiB, or a pandas DataFrame.
+        states: The measured columns, by name or by position from 0. A name may leave out its unit.
+        inputs: The columns of the inputs, likewise.
+        time: The column of the times. By default it is found from the header and the values.
+        dt: The interval between rows, in place of a time column.
+        time_unit: "ns", "us", "ms", "s", "min", "h" or "d", where the header does not say.
+        blanks: "drop" drops rows with a blank cell, and "hold" repeats the cell above. By default rows are
+            dropped, an input written only when it changes is held, and losing most of the rows is an error.
+        sheet: The sheet of a workbook. By default it is the first that has the columns.
+        separator: The character between the values of a text file, where " " stands for any white space.
+        encoding: The code page of a text file that is neither Unicode nor Western European.
+    """
+    if blanks is not None and blanks not in BLANKS:
+        raise JaxdelayError(f"blanks must be 'drop' or 'hold', but is {blanks!r}.")
+    if dt is not None and (time is not None or checks.shaped("dt", dt, ()) <= 0):
+        raise JaxdelayError(f"Give either time or a positive dt, not time={time!r} with dt={dt!r}.")
+    table, x, u, t = _choose(_tables(path, sheet, separator, encoding), states, inputs, time)
+    clock = None if dt is not None else clock_of(table, t[0] if t else find_time(table, x + u), time_unit)
+
+    rows, values = read_rows(table, x + u, clock)
+    values, readings = np.hsplit(values, [len(x + u)])
+    keep = complete_rows(table, x + u, values, len(x), blanks)
+    if clock is None:
+        ts = np.flatnonzero(keep) * np.asarray(dt, float)
+    else:
+        keep &= _timed(table, clock.column, readings)
+        ts = clock.seconds(readings[keep])
+    step = _direction(table, ts, rows[keep])
+    from_zero = clock is not None and (clock.first is not None or clock.origin)
+    return Trajectory(
+        ts[::step] - (ts[::step][0] if from_zero else 0),
+        np.ascontiguousarray(values[keep, : len(x)][::step]),
+        np.ascontiguousarray(values[keep, len(x) :][::step]),
+        state_names=[table.name(column) for column in x],
+        input_names=[table.name(column) for column in u],
+    )
+
+
+def _tables(
+    source: str | os.PathLike | pd.DataFrame, sheet: str | None, separator: str | None, encoding: str | None
+) -> Iterator[Table]:
+    if isinstance(source, pd.DataFrame):
+        yield from binary.read_frame(source)
+        return
+    if not isinstance(source, str | os.PathLike):
+        raise JaxdelayError(f"path must be a file's path or a DataFrame, not a {type(source).__name__}.")
+    path = Path(source).expanduser()
+    if not path.is_file():
+        raise JaxdelayError(f"There is no file at {path}. Check the path.")
+    if path.stat().st_size > MAX_BYTES:
+        raise JaxdelayError(f"{path.name} is larger than the limit of {MAX_BYTES >> 30} GiB. Split it.")
+    suffix = path.suffix.lower()
+    try:
+        if suffix in WORKBOOKS:
+            yield from binary.read_workbook(path, sheet)
+        elif suffix == ".mat":
+            yield from binary.read_matlab(path)
+        elif suffix in (".npz", ".npy"):
+            yield from binary.read_numpy(path)
+        else:
+            from .delimited import read_text
+
+            yield read_text(path, separator, encoding)
+    except (JaxdelayError, ImportError):
+        raise
+    except Exception as error:
+        # Each reader has errors of its own for a damaged file.
+        raise JaxdelayError(
+            f"{path.name} cannot be read: {error}. Check that it is whole and that its extension is right."
+        ) from error
+
+
+def _choose(
+    tables: Iterator[Table], states: Columns, inputs: Columns | None, time: str | int | None
+) -> tuple[Table, list[int], list[int], list[int]]:
+    """The first sheet or set of variables that has the columns, and their positions in it."""
+    errors = []
+    for table in tables:
+        try:
+            x, u, t = table.find(states), table.find(inputs), table.find(time)
+        except JaxdelayError as error:
+            errors.append(str(error))
+            continue
+        if not x or len(t) > 1:
+            raise JaxdelayError(f"states must name a column or more, and time at most one. {table.listing()}")
+        chosen = x + u + t
+        if twice := [column for column in chosen if chosen.count(column) > 1]:
+            raise JaxdelayError(
+                f"The column {table.name(twice[0])!r} is chosen twice. Name each once among states, "
+                "inputs and time."
+            )
+        return table, x, u, t
+    raise JaxdelayError(
+        "\n".join(errors)
+        or "The file holds no columns of numbers. Save MATLAB tables and timeseries as arrays, or as CSV."
+    )
+
+
+def _timed(table: Table, column: int, readings: Float[np.ndarray, "rows readings"]) -> np.ndarray:
+    timed = np.isfinite(readings).all(axis=1)
+    if 2 * timed.sum() < len(timed):
+        raise JaxdelayError(
+            f"The time column {table.name(column)!r} of {table.source} is blank in most rows. Name another "
+            "with time=, or give the sampling interval with dt=."
+        )
+    return timed
+
+
+def _direction(table: Table, ts: Float[np.ndarray, " rows"], rows: Int[np.ndarray, " rows"]) -> int:
+    """1 if the oldest row comes first, and -1 if the newest does."""
+    steps = np.diff(ts)
+    direction = -1 if (steps < 0).sum() > (steps > 0).sum() else 1
+    if (back := direction * steps < 0).any():
+        k = int(back.argmax())
+        raise JaxdelayError(
+            f"{table.where(rows[k + 1])}: the time turns back, from {ts[k]:.12g} to {ts[k + 1]:.12g}. If a "
+            "new run starts there, split the log and pass the runs as a list. Else sort the rows."
+        )
+    return direction

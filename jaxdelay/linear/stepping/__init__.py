@@ -1,0 +1,1 @@
+"""The integrator behind `simulate`: loop (the equation), past (its store), step, march and replay."""

@@ -7,10 +7,10 @@ from .analysis.roots import roots as roots
 from .analysis.roots import spectral_abscissa as spectral_abscissa
 from .analysis.tune import tune as tune
 from .export.c import to_c as to_c
-from .export.control import to_control as to_control
 from .export.control import from_control as from_control
-from .files.controllers import save as save
+from .export.control import to_control as to_control
 from .files.controllers import load as load
+from .files.controllers import save as save
 from .files.logs import read_log as read_log
 from .learning.identify import identify as identify
 from .learning.integrals import integrals as integrals
@@ -20,6 +20,7 @@ from .learning.options import Safeguards as Safeguards
 from .linear.basis import Legendre as Legendre
 from .linear.controller import Controller as Controller
 from .linear.cost import cost as cost
+from .linear.cost import excess as excess
 from .linear.design import Design as Design
 from .linear.lqr import lqr as lqr
 from .linear.plant import DelaySystem as DelaySystem

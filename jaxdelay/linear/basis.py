@@ -73,6 +73,11 @@ class Legendre(eqx.Module):
     def widths(self) -> Float[Array, " pieces"]:
         return checks.namespace(self.ends).diff(self.ends, prepend=0.0)
 
+    @property
+    def integrals(self) -> Float[Array, " dimension"]:
+        """The integral of each function, which is its coefficient in a history of ones."""
+        return (self.widths[:, None] ** 0.5 * np.eye(1, self.size)).reshape(-1)
+
     def __call__(self, theta: Any) -> Float[Array, "*theta dimension"]:
         xp = checks.namespace(theta, self.ends)
         lag = -xp.asarray(theta, dtype=float)[..., None]

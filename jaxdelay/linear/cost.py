@@ -96,9 +96,7 @@ def _excess(plant: DelaySystem, law: Controller, Q: Any, R: Any, lifting: Liftin
     # J - J* is the cost of the difference between the laws, so no digits cancel however small it is.
     difference = K - improve @ best
     extra, stable = lyapunov(F - G @ K, difference.T @ R @ difference)
-    basis = lifting.x_basis
-    means = jnp.kron(basis.widths**0.5, np.eye(1, basis.size)[0])
-    constants = jnp.kron(jnp.append(1.0, means)[:, None], np.eye(plant.n))
+    constants = jnp.kron(jnp.append(1.0, lifting.x_basis.integrals)[:, None], np.eye(plant.n))
     starts = (x, plant.B + plant.Bd.sum(0)), (slice(c.stop), constants)
     ratios = (_ratio(*(jnp.vdot(z, P[k, k] @ z) for P in (extra, best))) for k, z in starts)
     answer = Excess(*(jnp.where(stable, jnp.where(found, ratio, np.nan), np.inf) for ratio in ratios))

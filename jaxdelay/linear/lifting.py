@@ -1,5 +1,6 @@
 """The lifted state z, in which value functionals are quadratic forms and controllers are gains."""
 
+import functools
 from typing import Any
 
 import equinox as eqx
@@ -11,6 +12,9 @@ from .. import checks
 from .basis import Kernel, Legendre, derivative_matrix, legendre
 from .controller import Controller
 from .plant import DelaySystem
+
+# Lags closer than this share of the longest are one end of a piece.
+SAME_LAG = 2e-6
 
 
 class Lifting(eqx.Module):
@@ -67,32 +71,49 @@ def _row(kernel: Kernel, basis: Legendre) -> Float[Array, "rows _"]:
     _, rows, channels = kernel.weights.shape
     if not kernel.basis.size or not basis.size:
         return np.zeros((rows, basis.dimension * channels))
-    theta, weights = basis.quadrature((basis.size + kernel.basis.size) // 2 + 1)
     xp = checks.namespace(kernel, basis)
-    return xp.einsum("qa,qrc->rac", weights[:, None] * basis(theta), kernel(theta)).reshape(rows, -1)
+    theta, weights = basis.quadrature((basis.size + kernel.basis.size) // 2 + 1)
+    # Where an end of the kernel's pieces all but meets one of the basis's, the sliver between them counts as
+    # a point mass. It is negligible in value, but carries part of the derivative with respect to a delay.
+    own = xp.asarray(kernel.basis.ends)
+    nearest = xp.asarray(basis.ends)[abs(own[:, None] - basis.ends).argmin(1)]
+    sliver = xp.where(abs(own - nearest) <= SAME_LAG * basis.span, own - nearest, 0)
+    functions = xp.hstack([weights, sliver, -sliver])[:, None] * basis(xp.hstack([theta, -nearest, -nearest]))
+    values = kernel(xp.hstack([theta, -own, -own * (1 + 1e-13)]))
+    return xp.einsum("qa,qrc->rac", functions, values).reshape(rows, basis.dimension * channels)
 
 
-def transport(basis: Legendre) -> tuple[Float[Array, "a a"], Float[Array, " a"], Float[Array, "pieces 1+a"]]:
-    """The tau method's model of one channel's history: (F, g, H) with c' = F c + g y.
-
-    Row k of H reads the channel at the lag `basis.ends[k]` from [y; c]. Each piece's series gets one more
-    term, which makes it equal to the piece's inflow at its recent end; its outflow is read off the other end.
-    """
-    N, pieces = basis.size, basis.pieces
-    recent, old = legendre(np.array([1.0, 0.0]), N)
-    sign = (-1.0) ** N
-    # Both ends of every piece, on pieces of unit width, as rows over [y; c].
-    ends = np.zeros((pieces + 1, 1 + pieces * N))
-    ends[0, 0] = 1
+@functools.cache
+def _unit_transport(size: int, pieces: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """On pieces of unit width, as rows over [y; c]: c', and the series and its slope at 0 and at each end."""
+    degree = np.arange(size + 1)
+    recent, old = legendre(np.array([1.0, 0.0]), size + 1)
+    flows, values, slopes = [], [np.eye(1, 1 + pieces * size)[0]], []
     for k in range(pieces):
-        ends[k + 1] = sign * ends[k]
-        ends[k + 1, 1 + k * N : 1 + (k + 1) * N] = old - sign * recent
-    flow = np.kron(ends[:-1], recent[:, None]) - np.kron(ends[1:], old[:, None])
-    flow[:, 1:] -= np.kron(np.eye(pieces), derivative_matrix(N))
-    scale = jnp.repeat(basis.widths**-0.5, N)
-    columns = jnp.concatenate([jnp.ones(1), scale])
-    flow = scale[:, None] * flow * columns
-    return flow[:, 1:], flow[:, 0], ends[1:] * columns
+        own = np.eye(size, 1 + pieces * size, 1 + k * size)
+        series = np.vstack([own, (values[-1] - recent[:-1] @ own) / recent[-1]])
+        flows.append((derivative_matrix(size + 1).T @ series)[:-1])
+        values.append(old @ series)
+        slopes.append(degree * (degree + 1) * np.stack([recent, -old]) @ series)
+    return np.vstack(flows), np.stack(values), np.stack([slopes[0][0], *(pair[1] for pair in slopes)])
+
+
+def transport(
+    basis: Legendre, lags: Float[Array, " lags"]
+) -> tuple[Float[Array, "a 1+a"], Float[Array, "lags 1+a"]]:
+    """The tau method's model of one channel y: the rows over [y; c] that give c' and y(t - lags).
+
+    Each piece's series gets one more term, which makes it equal to the piece's inflow at its recent end. Its
+    outflow is read off the other end, and a lag that all but meets an end is read along the tangent there.
+    """
+    flow, values, slopes = _unit_transport(basis.size, basis.pieces)
+    widths = jnp.asarray(basis.widths)
+    columns = jnp.append(1.0, jnp.repeat(widths**-0.5, basis.size))
+    ends = jnp.append(0.0, basis.ends)
+    nearest = jnp.abs(lags[:, None] - ends).argmin(1)
+    offset = (ends[nearest] - lags) / widths[jnp.maximum(nearest - 1, 0)]
+    reads = jnp.asarray(values)[nearest] + offset[:, None] * jnp.asarray(slopes)[nearest]
+    return columns[1:, None] * flow * columns, reads * columns
 
 
 def lift(plant: DelaySystem, lifting: Lifting) -> tuple[Float[Array, "d d"], Float[Array, "d m"]]:
@@ -105,12 +126,11 @@ def lift(plant: DelaySystem, lifting: Lifting) -> tuple[Float[Array, "d d"], Flo
         if not basis.size:
             model = model.at[x, now].add(matrices.sum(0))
             continue
-        F, g, H = transport(basis)
-        eye = np.eye(matrices.shape[-1])
-        nearest = jnp.abs(plant.tau[:, None] - jnp.append(0.0, basis.ends)).argmin(1)
-        reads = jnp.vstack([np.eye(1, H.shape[1]), H])[nearest]
-        delayed = jnp.einsum("ka,kij->iaj", reads, matrices).reshape(n, -1)
-        model = model.at[past, past].set(jnp.kron(F, eye)).at[past, now].set(jnp.kron(g[:, None], eye))
-        model = model.at[x, now].add(delayed[:, : len(eye)]).at[x, past].set(delayed[:, len(eye) :])
+        flow, reads = transport(basis, plant.tau)
+        width = matrices.shape[-1]
+        delayed = jnp.einsum("ka,kij->iaj", reads, matrices).reshape(n, reads.shape[1] * width)
+        flow = jnp.kron(flow, np.eye(width))
+        model = model.at[past, now].set(flow[:, :width]).at[past, past].set(flow[:, width:])
+        model = model.at[x, now].add(delayed[:, :width]).at[x, past].set(delayed[:, width:])
     model = model.at[e, x].set(np.eye(n)[list(lifting.integral)])
     return model[:, :size], model[:, size:]

@@ -7,37 +7,48 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Bool, Float
 
 Square = Float[Array, "d d"]
 Solved = tuple[Square, Bool[Array, ""]]
 
-# Each doubling squares the horizon's decay, so this resolves rates down to 1e-12 of the fastest.
+# Each doubling squares the horizon's decay, so this resolves rates down to 1e-13 of the Cayley shift.
 _MOST_DOUBLINGS = 46
 _DECAYED = 1e-8
+_EXPLODED = 1e100
+_MOST_PASSES = 6
 
 
-def _shift(F: Square) -> Float[Array, ""]:
-    """A rate in the middle of F's spectrum, for the Cayley transform. It does not depend on units."""
-    return 0.618 * (jnp.abs(F * F.T).sum() / len(F)) ** 0.5 + 1e-300
-
-
-def _double(step: Any, state: tuple[Square, ...]) -> Solved:
-    """Repeat `step` on (E, H, ...) until the transition matrix E has decayed, and return H."""
+def _double(step: Any, state: tuple[Square, ...]) -> tuple[Square, Float[Array, ""]]:
+    """Repeat `step` on (E, H, ...) until the transition matrix E has decayed. Return H and E's size."""
 
     def going(carry: Any) -> Any:
-        size = jnp.abs(carry[1][0]).max()
-        return (carry[0] < _MOST_DOUBLINGS) & (size > _DECAYED) & (size < 1e100)
+        count, size, _ = carry
+        return (count < _MOST_DOUBLINGS) & (size > _DECAYED) & (size < _EXPLODED)
 
-    _, (E, H, *_) = jax.lax.while_loop(going, lambda carry: (carry[0] + 1, step(*carry[1])), (0, state))
-    return (H + H.T) / 2, (jnp.abs(E).max() <= _DECAYED) & jnp.isfinite(H).all()
+    def advance(carry: Any) -> Any:
+        state = step(*carry[2])
+        return carry[0] + 1, jnp.abs(state[0]).sum(), state
+
+    _, size, (_, H, *_) = jax.lax.while_loop(going, advance, (0, 1.0, state))
+    return (H + H.T) / 2, size
+
+
+def _mean_rate(F: Square) -> Float[Array, ""]:
+    """The geometric mean of the eigenvalues' sizes: a Cayley shift that does not depend on units."""
+    return jnp.exp(jnp.log(jnp.abs(jnp.diag(jax.lax.linalg.lu(F)[0]))).mean())
 
 
 def _lyapunov(F: Square, W: Square) -> Solved:
-    shift, eye = _shift(F), jnp.eye(len(F))
+    # Midway between the fastest and the slowest rate, a stiff F loses only half as many digits.
+    slow = jnp.linalg.inv(F)
+    shift = (jnp.abs(F * F.T).sum() / jnp.abs(slow * slow.T).sum()) ** 0.25
+    eye = np.eye(len(F))
     inverse = jnp.linalg.inv(F - shift * eye)
     start = eye + 2 * shift * inverse, 2 * shift * inverse.T @ W @ inverse
-    return _double(lambda E, H: (E @ E, H + E.T @ H @ E), start)
+    P, size = _double(lambda E, H: (E @ E, H + E.T @ H @ E), start)
+    return P, size <= _DECAYED
 
 
 def lyapunov(F: Square, W: Square) -> Solved:
@@ -52,10 +63,10 @@ def lyapunov(F: Square, W: Square) -> Solved:
     )
 
 
-def _riccati(F: Square, S: Square, W: Square) -> Solved:
-    d = len(F)
-    eye = jnp.eye(d)
-    shift = _shift(jnp.block([[F, S], [W, F.T]]))
+def _riccati_pass(
+    F: Square, S: Square, W: Square, shift: Float[Array, ""]
+) -> tuple[Square, Float[Array, ""]]:
+    d, eye = len(F), np.eye(len(F))
     inverse = jnp.linalg.inv(F - shift * eye)
     other = jnp.linalg.inv(F - shift * eye + S @ inverse.T @ W)
     start = eye + 2 * shift * other, 2 * shift * other.T @ W @ inverse, 2 * shift * other @ S @ inverse.T
@@ -65,6 +76,40 @@ def _riccati(F: Square, S: Square, W: Square) -> Solved:
         return E @ solved[:, :d], H + E.T @ H @ solved[:, :d], G + E @ solved[:, d:] @ E.T
 
     return _double(step, start)
+
+
+def _riccati(F: Square, S: Square, W: Square) -> Solved:
+    """Doubling, repeated on the remaining defect until that is at rounding level. One pass is usual."""
+    # The factor keeps the shift off F's own eigenvalues, which equal the mean in textbook cases.
+    shift = 0.618 * _mean_rate(jnp.block([[F, -S], [-W, -F.T]]))
+    rates = abs(F * F.T).sum(0) ** 0.5
+
+    def going(carry: Any) -> Any:
+        count, _, _, error, size = carry
+        marginal = (size > _DECAYED) & (size < _EXPLODED)
+        return (count < _MOST_PASSES) & ~(error <= 3e-11) & ~marginal
+
+    def correct(carry: Any) -> Any:
+        count, P, defect, _, _ = carry
+        X, size = _riccati_pass(F - S @ P, S, defect, shift)
+        # From P = 0 an unstable mode that W does not see is never damped. From a definite P it is.
+        P = jnp.where(size < _EXPLODED, P + X, shift / jnp.trace(S) * 1e-8**count * np.eye(len(F)))
+        drift, feedback = F.T @ P, P @ S @ P
+        defect = drift + drift.T - (feedback + feedback.T) / 2 + W
+        terms = abs(F * P).sum(0) + abs(jnp.diag(rates * P)) + abs(jnp.diag(feedback)) + jnp.diag(W)
+        error = jnp.fmin(_relative(defect, terms), _relative(X, jnp.abs(jnp.diag(P))))
+        return count + 1, P, defect, jnp.where(size < _EXPLODED, error, np.inf), size
+
+    _, P, _, error, size = jax.lax.while_loop(going, correct, (0, jnp.zeros_like(W), W, np.inf, 0.0))
+    # Rounding puts any mode within reach, at a price so high that P S P is all cancellation.
+    reached = 1e-13 * jnp.vdot(abs(P), abs(S) @ abs(P)) <= jnp.vdot(P, S @ P) + jnp.trace(W)
+    return P, (size <= _DECAYED) & (error <= 1e-7) & reached
+
+
+def _relative(error: Square, diagonal: Float[Array, " d"]) -> Float[Array, ""]:
+    """The largest entry of `error`, in the units that scale `diagonal` to one."""
+    scale = jnp.sqrt(diagonal + 1e-8 * diagonal.max() + 1e-300)
+    return jnp.abs(error / scale / scale[:, None]).max()
 
 
 def riccati(F: Square, S: Square, W: Square) -> Solved:

@@ -12,16 +12,15 @@ from .. import checks
 from ..results import JaxdelayError, is_traced
 from .basis import Legendre
 from .controller import Controller
-from .lifting import Lifting, lift
+from .lifting import SAME_LAG, Lifting, lift
 from .plant import DelaySystem
 
 LARGEST_DIMENSION = 1600
 _LARGEST_SIZE = 512
-_MOST_CUT_PIECES = 12
-# Lags closer than this share of the longest are one lag, with a first-order correction for the rest.
-_SAME_LAG = 1e-7
+_MOST_LAGS_TO_CUT = 30
 _CONVERGED = 1e-10
 _ACCEPTABLE = 1e-6
+_EMPTY = Legendre.empty()
 
 
 def known(tree: Any) -> Any:
@@ -30,29 +29,23 @@ def known(tree: Any) -> Any:
 
 
 def lifting_for(
-    plant: DelaySystem,
-    controller: Controller | None,
-    size: int,
-    integral: tuple[int, ...],
-    *,
-    cut: bool = False,
+    plant: DelaySystem, controller: Controller | None, size: int, integral: tuple[int, ...], cut: bool = False
 ) -> Lifting:
     """A lifting with a piece ending at each delay and at each end of the controller's pieces.
 
     With `cut`, pieces also end at the differences of those lags, where the kernels have kinks.
     """
-    x_lags = _lags(plant.tau, plant.Ad, controller and controller.K1.basis)
     Bd = plant.Bd if plant.delayed_input else np.zeros(plant.Bd.shape)
+    x_lags = _lags(plant.tau, plant.Ad, controller and controller.K1.basis)
     u_lags = _lags(plant.tau, Bd, controller and controller.Ku.basis)
-    if is_traced(known((x_lags, u_lags))):
-        x_ends, u_ends = (_distinct(lags, plant) for lags in (x_lags, u_lags))
+    lags = known((x_lags, u_lags))
+    # The derivative with respect to a delay of zero needs some history too.
+    if is_traced(lags) or (is_traced(plant.tau) and not known(plant.tau).any()):
+        ends = _distinct(x_lags, plant), _distinct(u_lags, plant)
     else:
-        x_ends, u_ends = _shared_ends(x_lags, u_lags, cut)
-    x_basis, u_basis = (Legendre(ends, size) if len(ends) else _EMPTY for ends in (x_ends, u_ends))
+        ends = _shared_ends(x_lags, u_lags, cut), _shared_ends(u_lags, x_lags, cut)
+    x_basis, u_basis = (Legendre(own, size) if len(own) else _EMPTY for own in ends)
     return Lifting(x_basis, u_basis, plant.n, plant.m, integral)
-
-
-_EMPTY = Legendre.empty()
 
 
 def _lags(tau: Float[Array, " delays"], matrices: Float[Array, "delays n _"], basis: Legendre | None) -> Any:
@@ -63,32 +56,32 @@ def _lags(tau: Float[Array, " delays"], matrices: Float[Array, "delays n _"], ba
     return checks.namespace(lags, basis).concatenate([lags, basis.ends])
 
 
-def _new(lags: Float[Array, " lags"]) -> Bool[Array, " lags"]:
-    """Which lags differ from zero and from all that come before them."""
-    xp = checks.namespace(lags)
-    close = _SAME_LAG * lags.max(initial=0)
-    return (lags > close) & ~xp.tril(abs(lags[:, None] - lags) <= close, -1).any(1)
+def _new(lags: Float[Array, " lags"], span: Float[Array, ""]) -> Bool[Array, " lags"]:
+    """Which lags lie in the window, and differ from zero and from all that come before them."""
+    repeats = (abs(lags[:, None] - lags) <= SAME_LAG * span) & np.tri(len(lags), k=-1, dtype=bool)
+    return (lags > SAME_LAG * span) & (lags <= span) & ~repeats.any(1)
 
 
-def _shared_ends(x_lags: Any, u_lags: Any, cut: bool) -> tuple[Any, ...]:
-    xp = checks.namespace(x_lags, u_lags)
-    lags = xp.concatenate([x_lags, u_lags])
-    lags = lags[_new(np.asarray(known(lags)))]
-    if cut and 1 < len(lags) <= _MOST_CUT_PIECES:
-        finer = xp.concatenate([lags, abs(lags[:, None] - lags)[np.triu_indices(len(lags), 1)]])
-        new = _new(np.asarray(known(finer)))
-        lags = finer[new] if new.sum() <= _MOST_CUT_PIECES else lags
+def _shared_ends(
+    own: Float[Array, " own"], other: Float[Array, " other"], cut: bool
+) -> Float[Array, " ends"]:
+    """Increasing ends at one channel's lags and, within its window, at the other channel's."""
+    if not len(own):
+        return own
+    xp = checks.namespace(own, other)
+    lags = xp.concatenate([own, other])
+    if cut and len(lags) <= _MOST_LAGS_TO_CUT:
+        lags = xp.concatenate([lags, abs(lags[:, None] - lags)[np.triu_indices(len(lags), 1)]])
     values = np.asarray(known(lags))
-    order = values.argsort()
-    spans = (np.max(known(own), initial=0) + _SAME_LAG * values.max(initial=0) for own in (x_lags, u_lags))
-    return tuple(lags[order[values[order] <= span]] for span in spans)
+    (kept,) = _new(values, values[: len(own)].max()).nonzero()
+    return lags[kept[values[kept].argsort()]]
 
 
 def _distinct(lags: Float[Array, " lags"], plant: DelaySystem) -> Float[Array, " lags"]:
     """Increasing ends, one for each traced lag. Those that repeat or are zero split the widest piece."""
     if not len(lags):
         return lags
-    new = _new(jnp.asarray(lags))
+    new = _new(jnp.asarray(lags), lags.max())
     ends = jnp.sort(jnp.where(new, lags, 0))
     widths = jnp.diff(ends, prepend=0.0)
     widest = widths.argmax()
@@ -173,7 +166,7 @@ def _ladder(
 ) -> Iterator[Lifting]:
     """Liftings of growing size. Each costs a compilation, so small models take long strides."""
     unit = lifting_for(plant, controller, 1, integral, cut=True)
-    if unit.dimension > 60:
+    if unit.dimension > 50:
         unit = lifting_for(plant, controller, 1, integral)
     fixed = unit.n + len(integral)
     largest = min((LARGEST_DIMENSION - fixed) // max(unit.dimension - fixed, 1), _LARGEST_SIZE)

@@ -34,15 +34,15 @@ def read_workbook(path: Path, sheet: str | None) -> Iterator[Table]:
     from python_calamine import CalamineWorkbook
 
     with path.open("rb") as file:
-        book = CalamineWorkbook.from_filelike(file, load_merged_cells=False)
+        book = CalamineWorkbook.from_filelike(file)
     if sheet is not None and sheet not in book.sheet_names:
         raise JaxdelayError(f"{path.name} has no sheet {sheet!r}. Its sheets are {book.sheet_names}.")
     for name in book.sheet_names if sheet is None else [sheet]:
-        rows = book.get_sheet_by_name(name).to_python(skip_empty_area=False)
+        rows = book.get_sheet_by_name(name, load_merged_cells=False).to_python(skip_empty_area=False)
         start = layout.data_start(rows[:SAMPLE_ROWS])
         if start is not None:
-            header = layout.header_rows(rows[:start], layout.used_columns(rows[start:]), len(rows[0]))
-            frame = pd.DataFrame(rows[start:], index=range(start + 1, len(rows) + 1))
+            header, width = layout.header_rows(rows[:start], rows[start:SAMPLE_ROWS])
+            frame = pd.DataFrame(rows[start:], index=range(start + 1, len(rows) + 1)).iloc[:, :width]
             yield Table.of(f"{path.name}, sheet {name!r}", header, frame[frame.ne("").any(axis=1)])
 
 

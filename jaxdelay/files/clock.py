@@ -63,7 +63,7 @@ class Clock:
     def _date_order(self, readings: Float[np.ndarray, "rows readings"]) -> Float[np.ndarray, " rows"]:
         """In the wrong order of day and month, a log jumps by a month at midnight."""
         ts = readings[:, np.abs(np.diff(readings, axis=0)).sum(axis=0).argmin()]
-        if (readings != ts[:, None]).any() and np.median(np.abs(np.diff(ts))) > stamps.DAY:
+        if (readings != ts[:, None]).any() and np.median(np.abs(np.diff(ts))) >= stamps.DAY:
             raise JaxdelayError(
                 f"The dates of {self.table.source}, such as {self.first!r}, can be read with the day or the "
                 "month first. Write them as year-month-day, or pass dt."
@@ -73,27 +73,31 @@ class Clock:
 
 def find_time(table: Table, taken: list[int]) -> int:
     """An advancing column that is named like a time, holds stamps, or comes first and has no name."""
-    ranked = []
-    for column in sorted(set(range(table.width)) - set(taken)):
-        labels = table.labels(column)
-        cells = _filled(table, column)
-        named = any(TIME_NAME.search(bare(label)) for label in labels)
-        if cells and stamps.is_stamp(cells[0]):
-            ranked.append((True, len(set(cells)), -column))
-        elif named or (column == 0 and (not table.header or any(map(stamps.unit_of, labels)))):
-            values = numbers(table.sample[column], table.decimal)[0]
-            steps = np.sign(np.diff(values[np.isfinite(values)]))
-            if cells and is_number(cells[len(cells) // 2]) and abs(steps.sum()) >= 0.6 * np.abs(steps).sum():
-                # A capital T may well be a rising temperature.
-                likely = named and not re.match(r"T\b|T_", labels[0]) and steps.any()
-                if likely or steps.all():
-                    ranked.append((bool(likely), len(set(cells)), -column))
+    ranked = [(rank, -k) for k in range(table.width) if k not in taken and (rank := _rank(table, k))]
     if not ranked:
         raise JaxdelayError(
             f"{table.source} has no column that is clearly the time. Name it with time=, or give the "
             f"sampling interval with dt=. {table.listing()}"
         )
-    return -max(ranked)[2]
+    return -max(ranked)[1]
+
+
+def _rank(table: Table, column: int) -> tuple[bool, int] | None:
+    """Whether a column is likely to be the time, and how fine it is. None if it cannot be."""
+    labels, cells = table.labels(column), _filled(table, column)
+    if cells and stamps.is_stamp(cells[0]):
+        return ":" in str(cells[len(cells) // 2]), len(set(cells))
+    named = any(TIME_NAME.search(bare(label)) for label in labels)
+    if not named and (column > 0 or (table.header and not any(map(stamps.unit_of, labels)))):
+        return None
+    values = numbers(table.sample[column], table.decimal)[0]
+    steps = np.sign(np.diff(values[np.isfinite(values)]))
+    if not np.isfinite(values).any() or abs(steps.sum()) < 0.6 * np.abs(steps).sum():
+        return None
+    # A capital T may well be a rising temperature, but a temperature sometimes stands still or falls.
+    if named and not re.match(r"T\b|T_", labels[0]) and len(set(cells)) > 1:
+        return True, len(set(cells))
+    return (False, len(set(cells))) if abs(steps.sum()) >= 0.95 * len(steps) else None
 
 
 def clock_of(table: Table, column: int, time_unit: str | None) -> Clock:
@@ -109,13 +113,14 @@ def clock_of(table: Table, column: int, time_unit: str | None) -> Clock:
     for power in (0, 3, 6, 9):
         if EPOCH[0] <= size / 10**power < EPOCH[1]:
             return Clock(table, column, unit or (1, 10**power), stamps.exact(first))
-    if unit is None and any(low <= size < high for low, high in SERIAL_DAYS) and _counts_days(table, column):
-        return Clock(table, column, (86400, 1), stamps.exact(first))
-    return Clock(table, column, unit or (1, 1), stamps.exact(first) if size > EPOCH[1] else decimal.Decimal())
+    serial = any(low <= size < high for low, high in SERIAL_DAYS)
+    if serial and (unit == stamps.DAYS or (unit is None and _counts_days(table, column))):
+        return Clock(table, column, stamps.DAYS, stamps.exact(first))
+    return Clock(table, column, unit or (1, 1), stamps.exact(first if size > EPOCH[1] else 0))
 
 
 def _calendar(table: Table, column: int, first: Any, unit: tuple[int, int] | None) -> Clock:
-    if not re.fullmatch(rf"{stamps.CLOCK}", text(first), re.I):
+    if not re.fullmatch(stamps.CLOCK, text(first), re.I):
         return Clock(table, column, first=first)
     for other in range(table.width):
         dates = _filled(table, other)
@@ -141,14 +146,17 @@ def _counts_days(table: Table, column: int) -> bool:
     step = np.median(steps[steps > 0]) if (steps > 0).any() else 1.0
     if re.search(r"dat(e|um)", table.name(column), re.I) or step < 2e-5:
         return True
-    if step < 9e-4 or (
-        step < 0.045 and abs(step * 1440 / round(step * 1440) - 1) < 1e-3 and step * 1000 % 1 > 0.01
-    ):
+    # Faster than most loggers if it is in seconds, or whole minutes and no whole milliseconds.
+    if step < 9e-4 or (step < 0.045 and _whole(step * 1440) and not _whole(step * 1000)):
         raise JaxdelayError(
             f"The times of {table.source}, such as {text(_filled(table, column)[0])!r}, may be seconds or a "
             "spreadsheet's dates, which count days. Pass time_unit='s' or time_unit='d'."
         )
     return False
+
+
+def _whole(value: float) -> bool:
+    return abs(value - round(value)) < 1e-3
 
 
 def _filled(table: Table, column: int) -> list[Any]:

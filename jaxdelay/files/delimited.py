@@ -42,15 +42,11 @@ def read_text(path: Path, separator: str | None, encoding: str | None) -> Table:
             "name the separator with separator=."
         )
 
-    data = [row for row in rows[start:] if row]
-    used = layout.used_columns(data)
+    data = [row for row in rows[start:] if any(row)]
     above = rows[:start]
     if separator == " ":
         above = [_spaced_names(line, data[0]) for line in lines[: ends[start]]]
-    width = max(
-        used[-1] + 1, *(len("\0".join(row).rstrip("\0 ").split("\0")) for row in [data[0], *above[-1:]])
-    )
-    header = layout.header_rows(above, used, width)
+    header, width = layout.header_rows(above, data)
     if not header:
         _refuse_split_decimals(path, above, data[0], ends[start] + 1, separator)
     decimal = decimal_mark(cell for row in data[:100] for cell in row) or (
@@ -104,7 +100,7 @@ def _spaced_names(line: str, data: list[str]) -> list[str]:
     line = re.sub(r"^\s*(#+|%|//)", "", line).strip()
     count = sum(map(bool, data))
     words = [name.strip('"') for name in re.findall(r'"[^"]*"|[^\s(\[]+(?:\s*[(\[].*?[)\]])?|\S+', line)]
-    splits = (words, re.split(r"\s{2,}|\t", line), re.split(r"\s*[,;]\s*", line))
+    splits = (re.split(r"\s*[,;]\s*", line), words, re.split(r"\s{2,}|\t", line))
     return next((names for names in splits if len(names) == count), [])
 
 

@@ -2,15 +2,20 @@
 
 import collections
 import re
+import statistics
 from collections.abc import Sequence
 from typing import Any
 
 from .cells import is_blank, is_number, text
-from .stamps import is_stamp, unit_of
+from .stamps import is_stamp
 
 # Rows from the end of the sample that show what a row of data looks like.
 TYPICAL_ROWS = 30
 HEADER_ROWS = 5
+UNIT = re.compile(
+    r"[(\[].*[)\]]|[-=:_ ]*|%|(°|deg).?|[mnuμ]?s(ec)?|seconds|min|h+:m.*|[mk]?(V|A|N|W|m|Pa)(/.*)?"
+)
+COMMENT = re.compile(r"^(#+|%+(?=.)|//)\s*")
 
 
 def data_start(rows: Sequence[Sequence[Any]]) -> int | None:
@@ -45,33 +50,32 @@ def data_start(rows: Sequence[Sequence[Any]]) -> int | None:
     return filled[first + numbered]
 
 
-def header_rows(above: Sequence[Sequence[Any]], used: Sequence[int], width: int) -> list[list[str]]:
-    """Of the rows above the data, the one that names the `used` columns, then its units and groups."""
-    rows = [[text(cell) for cell in row] for row in above if any(map(text, row))][-HEADER_ROWS:]
-    rows = [row for row in rows if len(row) > max(used)]
-    rows = [
-        [re.sub(r"^(#+|%+\s|%(?=\w)|//)\s*", "", row[0]), *row[1:width]] + [""] * (width - len(row))
-        for row in rows
-    ]
+def header_rows(above: Sequence[Sequence[Any]], data: Sequence[Sequence[Any]]) -> tuple[list[list[str]], int]:
+    """The header (the names, the units below them, then any groups above) and the table's width."""
+    data = data[:TYPICAL_ROWS]
+    length = statistics.mode(map(len, data))
+    used = sorted({k for row in data for k, cell in enumerate(row[:length]) if _is_value(cell)}) or [0]
+    rows = [[text(cell) for cell in row] for row in above if _extent(row)][-HEADER_ROWS:]
+    width = max(used[-1] + 1, statistics.mode(map(_extent, data)), *map(_extent, rows[-1:]))
 
-    def names(row: list[str]) -> int:
-        return len({row[k] for k in used if row[k] and not _is_unit(row[k])})
+    def score(index: int) -> tuple[int, int]:
+        return len({rows[index][k] for k in used if not UNIT.fullmatch(rows[index][k])}), index
 
-    def score(index: int) -> tuple[bool, int, int]:
-        # Units follow the names, and can be as varied as they are.
-        is_units = index > 0 and any(unit_of(cell) and _is_unit(cell) for cell in rows[index])
-        return not is_units, names(rows[index]), index
+    # A row with fewer cells than the data leaves open which name belongs to which column.
+    wide = [k for k, row in enumerate(rows) if len(row) > used[-1]]
+    named = [k for k in wide if 2 * sum(bool(rows[k][column]) for column in used) > len(used)]
+    if not named:
+        return [], width
+    best = max(named, key=score)
+    groups = [row for row in rows[:best][-1:] if sum(map(bool, row)) > 1 and not any(map(_is_value, row))]
+    width = max(width, _extent(rows[best]))
+    header = [[COMMENT.sub("", row[0]), *row[1:], *[""] * width][:width] for row in rows[best:] + groups]
+    return header, width
 
-    best = max(range(len(rows)), key=score, default=None)
-    if best is None or 2 * sum(bool(rows[best][k]) for k in used) <= len(used):
-        return []
-    return rows[best:] + rows[:best][::-1]
 
-
-def used_columns(rows: Sequence[Sequence[Any]]) -> list[int]:
-    """The columns that hold numbers or stamps in the first rows of data."""
-    rows = rows[:TYPICAL_ROWS]
-    return sorted({k for row in rows[: len(rows) // 2 + 1] for k, cell in enumerate(row) if _is_value(cell)})
+def _extent(row: Sequence[Any]) -> int:
+    """The length of a row without the empty cells at its end."""
+    return max((k + 1 for k, cell in enumerate(row) if text(cell)), default=0)
 
 
 def _is_value(cell: Any) -> bool:
@@ -80,10 +84,6 @@ def _is_value(cell: Any) -> bool:
 
 def _is_word(cell: Any) -> bool:
     return not is_blank(cell) and not _is_value(cell)
-
-
-def _is_unit(cell: str) -> bool:
-    return bool(re.fullmatch(r"[(\[].*[)\]]|[-=:_ ]+|°.|%|[mnuμ]?s|sec|min", cell))
 
 
 def _numbers_the_columns(row: Sequence[Any], following: Sequence[Any]) -> bool:

@@ -27,19 +27,17 @@ def read_rows(
         read += [clock.read(frame)] if clock else []
         values, words = (np.column_stack(part) for part in zip(*read, strict=True))
         worded, filled = words.any(axis=1), np.isfinite(values).any(axis=1)
-        sound = filled & ~worded
+        sound, note = filled & ~worded, worded & ~filled
         if guarded:
             lead, labelled = numbers(frame[0], table.decimal)
-            sound &= ~labelled
-            filled |= np.isfinite(lead)
+            sound, note = sound & ~labelled, (note & np.isnan(lead)) | (labelled & ~filled)
         rows = frame.index.to_numpy()
         last = rows[sound][-1] if sound.any() else last
         # Words beside numbers are a fault, unless no sound row follows. Alone they are a note or a header.
-        if fault is None and (worded & filled).any():
-            fault = _fault(table, frame, checked, words, int((worded & filled).argmax()))
+        if fault is None and (faulty := worded & ~note).any():
+            fault = _fault(table, frame, checked, words, int(faulty.argmax()))
         if fault is not None and fault[0] < last:
             raise fault[1]
-        note = worded & ~filled
         notes += note.sum()
         places.append(rows[~note])
         blocks.append(values[~note])

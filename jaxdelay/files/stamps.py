@@ -14,16 +14,16 @@ from jaxtyping import Bool, Float
 
 from .cells import is_blank, numbers, plain, text
 
-DAY = 86400.0
+DAY, DAYS = 86400.0, (86400, 1)
 # Each unit's spellings and its length, as a fraction so that 20 ms becomes exactly 0.02 s.
 UNITS = {
-    r"ns|nanos|nano ?sec(ond)?s?": (1, 10**9),
-    r"[uμ]s(ec)?s?|micros|micro ?sec(ond)?s?": (1, 10**6),
-    r"ms(ec)?s?|millis|milli ?se[ck](ond|unde)?[sn]?": (1, 1000),
+    r"ns|nanos|nanosec(ond)?s?": (1, 10**9),
+    r"[uμ]s(ec)?s?|micros|microsec(ond)?s?": (1, 10**6),
+    r"ms(ec)?s?|millis|millise[ck](ond|unde)?[sn]?": (1, 1000),
     r"s|se[ck](ond|unde)?[sn]?": (1, 1),
     r"min(ute)?[sn]?": (60, 1),
     r"h|hrs?|hours?": (3600, 1),
-    r"d|days?": (86400, 1),
+    r"d|days?": DAYS,
 }
 CLOCK = r"(\d+):(\d\d?)(?::(\d\d?))?(?:[.,](\d+)|:(\d{3}))? ?(?:([ap])\.?m\.?)?"
 ZONE = r" ?(?:z|[a-z]{3,4})? ?(?:([+-])(\d\d):?(\d\d)?)?"
@@ -41,12 +41,11 @@ Reading = tuple[Float[np.ndarray, "rows readings"], Bool[np.ndarray, " rows"]]
 
 
 def unit_of(label: str) -> tuple[int, int] | None:
-    """The unit that ends a label such as "Time (ms)", "t/min" or "timeMs", in seconds as a fraction."""
+    """The unit in a label such as "Time (ms)", "t/min" or "timeMs", in seconds as a fraction."""
     label = re.sub(r"(?<=[a-z]{2})(?=[A-Z])", " ", text(label)).lower()
-    for spellings, fraction in UNITS.items():
-        if re.search(rf"(^|[\s_/(\[.,-])({spellings})\.?\s*[)\]]?$|^({spellings})[\s_(]", label):
-            return fraction
-    return None
+    label = re.sub(r"(nano|micro|milli)[ -]", r"\1", label)
+    words = re.findall(r"[^\W\d_]+", label)[::-1]
+    return next((unit for word in words for name, unit in UNITS.items() if re.fullmatch(name, word)), None)
 
 
 def is_stamp(cell: Any) -> bool:

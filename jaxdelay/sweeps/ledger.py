@@ -19,7 +19,8 @@ from .program import Program
 from .result import ERROR, PENDING, SweepResult, judge
 
 MAX_BYTES = 2**34
-SAVE_SECONDS = 10.0
+# The least time between saves, and the most of a sweep's time that they may take.
+SAVE_SECONDS, SAVE_SHARE = 10.0, 0.1
 
 
 class Ledger:
@@ -97,8 +98,7 @@ class Ledger:
             storage.write(
                 self.path, result.axes, result.values, result.status, result.message, self.fingerprint
             )
-            # Saving takes at most a tenth of the time, however large the file.
-            self.save_at = start + max(SAVE_SECONDS, 10 * (time.monotonic() - start))
+            self.save_at = start + max(SAVE_SECONDS, (time.monotonic() - start) / SAVE_SHARE)
 
     def exchange(self, mine: Int[np.ndarray, " cells"]) -> None:
         """Send this host's cells to the others, and take theirs. As bytes, so that messages travel too."""

@@ -1,0 +1,76 @@
+"""Plots against time."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+
+from ..results import JaxdelayError
+from ..trajectory import Trajectory
+from .canvas import Line, axes, channel_names, families, labelled, legend, plain
+
+Channels = str | int | Sequence[str | int] | None
+
+
+def responses(
+    data: Trajectory | Sequence[Trajectory] | Mapping[str, Trajectory],
+    ax: Axes | None = None,
+    *,
+    labels: Sequence[str] | None = None,
+    states: Channels = None,
+    inputs: Channels = None,
+) -> Axes:
+    """One or several trajectories against time. A dict gives their labels.
+
+    `states` and `inputs` choose channels by name or position. With neither, every state is drawn.
+    """
+    groups = [(label, _lines(run, states, inputs)) for label, run in labelled(data, labels, "run")]
+    names = {name for _, lines in groups for name, _, _ in lines}
+    kind = "state" if inputs is None else "input" if states is None else ""
+    return families(axes(ax, "time", plain(names.pop()) if len(names) == 1 else kind), groups)
+
+
+def fit(log: Trajectory, simulated: Trajectory, ax: Axes | None = None, *, states: Channels = None) -> Axes:
+    """The states of a log as dots, and those of a model's simulation as lines with their rms error."""
+    if log.xs.shape[1] != simulated.xs.shape[1]:
+        raise JaxdelayError(
+            f"The log has {log.xs.shape[1]} states and the simulation {simulated.xs.shape[1]}. Simulate a "
+            "model of this log."
+        )
+    names = channel_names(log.state_names, "x", log.xs.shape[1])
+    chosen = _positions(states, names) if states is not None else range(len(names))
+    ax = axes(ax, "time", plain(names[chosen[0]]) if len(chosen) == 1 else "state")
+    ts, xs, model_ts, model_xs = map(np.asarray, (log.ts, log.xs, simulated.ts, simulated.xs))
+    covered = (ts >= model_ts[0]) & (ts <= model_ts[-1])
+    if not covered.any():
+        raise JaxdelayError("The log and the simulation share no time. Simulate at the log's own times.")
+    for colour, k in enumerate(chosen):
+        error = np.interp(ts[covered], model_ts, model_xs[:, k]) - xs[covered, k]
+        label = f"model, off by {np.sqrt(np.mean(error**2)):.2g} rms"
+        ax.plot(ts, xs[:, k], f"C{colour % 10}.", ms=3, alpha=0.4, label=plain(names[k]), rasterized=True)
+        ax.plot(model_ts, model_xs[:, k], f"C{colour % 10}-", linewidth=1, label=label)
+    return legend(ax)
+
+
+def _lines(run: Any, states: Channels, inputs: Channels) -> list[Line]:
+    if np.ndim(getattr(run, "xs", None)) != 2:
+        raise JaxdelayError("responses takes a Trajectory, or a list or a dict of them, but not a batch.")
+    ts, xs = np.asarray(run.ts), np.asarray(run.xs)
+    names = channel_names(getattr(run, "state_names", None), "x", xs.shape[1])
+    chosen = range(len(names)) if states is None and inputs is None else _positions(states, names)
+    lines = [(names[k], ts, xs[:, k]) for k in chosen]
+    if inputs is not None:
+        us = np.asarray(run.us)
+        if run.hold:
+            ts, us = np.repeat(ts, 2)[1:], np.repeat(us, 2, axis=0)[:-1]
+        names = channel_names(run.input_names, "u", us.shape[1])
+        lines += [(names[k], ts, us[:, k]) for k in _positions(inputs, names)]
+    return lines
+
+
+def _positions(keys: Any, names: list[str]) -> list[int]:
+    keys = [] if keys is None else [keys] if np.ndim(keys) == 0 else keys
+    if unknown := [key for key in keys if key not in names and key not in range(len(names))]:
+        raise JaxdelayError(f"There is no channel {unknown[0]!r}. Give a position, or one of {names}.")
+    return [names.index(key) if isinstance(key, str) else int(key) for key in keys]

@@ -1,12 +1,15 @@
 """Functions of time that serve as histories and inputs."""
 
+import contextlib
+import contextvars
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
+from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 
 from . import checks
 from .results import JaxdelayError, is_traced
@@ -25,6 +28,8 @@ class Signal(eqx.Module):
     def __init__(self, ts: Any, values: Any, hold: bool = False):
         self.ts = checks.times(ts)
         self.values = checks.real_array("values", values)
+        if getattr(values, "dtype", None) == np.float32:  # A history sets the precision of `solve`.
+            self.values = self.values.astype(np.float32)
         self.hold = bool(hold)
         if self.values.shape[:1] != self.ts.shape:
             raise JaxdelayError(
@@ -37,16 +42,38 @@ class Signal(eqx.Module):
         """The times at which the signal (if held) or its slope may jump."""
         return self.ts
 
+    def piece(self, t: Float[ArrayLike, "*times"]) -> Int[Array, "*times"]:
+        """The index of the last sample at or before `t`, which is -1 before the first."""
+        return jnp.searchsorted(jnp.asarray(self.ts), jnp.asarray(t), side="right") - 1
+
     def __call__(self, t: Float[ArrayLike, "*times"]) -> Float[Array, "*times_and_shape"]:
-        ts, values = jnp.asarray(self.ts), jnp.asarray(self.values)
-        left = jnp.maximum(jnp.searchsorted(ts, jnp.asarray(t), side="right") - 1, 0)
+        ts, values, t = jnp.asarray(self.ts), jnp.asarray(self.values), jnp.asarray(t, dtype=float)
+        piece = _find_piece.get()(self, t)
+        left, right = jnp.maximum(piece, 0), jnp.minimum(piece + 1, len(ts) - 1)
         if self.hold:
             return values[left]
-        right = jnp.minimum(left + 1, len(ts) - 1)
         width = ts[right] - ts[left]
-        share = jnp.where(t < ts[0], 0, t - ts[left]) / jnp.where(width > 0, width, 1)
-        share = share.reshape(share.shape + (1,) * (values.ndim - 1))
+        share = jnp.where(width > 0, t - ts[left], 0) / jnp.where(width > 0, width, 1)
+        share = share.reshape(share.shape + (1,) * (values.ndim - 1)).astype(values.dtype)
         return values[left] + share * (values[right] - values[left])
+
+
+FindPiece = Callable[[Signal, Array], Array]
+_find_piece: contextvars.ContextVar[FindPiece] = contextvars.ContextVar("find_piece", default=Signal.piece)
+
+
+@contextlib.contextmanager
+def intercept(find_piece: FindPiece) -> Iterator[None]:
+    """Have every signal that is called meanwhile ask `find_piece` in place of `Signal.piece`.
+
+    This is how the integrator learns which signals an equation reads, and at what times, and how it keeps
+    each on one piece for the whole of a step.
+    """
+    token = _find_piece.set(find_piece)
+    try:
+        yield
+    finally:
+        _find_piece.reset(token)
 
 
 class Multisine(eqx.Module):

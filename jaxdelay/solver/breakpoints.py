@@ -1,0 +1,133 @@
+"""Where the equation stops being smooth.
+
+The right-hand side looks things up at several times: at t itself, wherever it reads a signal, and at each
+t - tau. Each such *lookup* moves along a sorted list of *marks*, the times at which what it reads is rough.
+A step ends when a lookup meets a mark. The solution is then rough too, by one derivative less, and that
+time becomes a mark for the delays.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import equinox as eqx
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool, Float, Int
+
+from .past import put, take
+
+# A jump in a higher derivative than this harms neither a method of order five nor its gradients.
+HIGHEST_ORDER = 5
+
+
+class Rough(NamedTuple):
+    """Sorted times, each with the lowest derivative that jumps there."""
+
+    times: Float[Array, " marks"]
+    orders: Int[Array, " marks"]
+
+
+class Crossing(NamedTuple):
+    """Which way each lookup goes over a mark, if at all; and the one that meets the roughest mark."""
+
+    moves: Int[Array, " lookups"]
+    lookup: Int[Array, ""]
+    mark: Int[Array, ""]
+    order: Int[Array, ""]
+
+    @property
+    def happened(self) -> Bool[Array, ""]:
+        return self.order <= HIGHEST_ORDER
+
+
+class Marks(eqx.Module):
+    """All lists of marks, end to end and fenced by infinities. The delays share the last, which grows."""
+
+    times: Float[Array, " marks"]
+    orders: Int[Array, " marks"]
+    # As in `Past`, the newest mark enters the lists only in `flush`.
+    newest: tuple[Float[Array, ""], Int[Array, ""]]
+    last: Int[Array, ""]
+    # For each lookup, the index of the latest mark that it has passed, and of the first on its list.
+    passed: Int[Array, " lookups"]
+    firsts: tuple[int, ...] = eqx.field(static=True)
+    # The index of the initial time, before which the delays read the history.
+    origin: int = eqx.field(static=True)
+    highest_order: int = eqx.field(static=True)
+
+    @classmethod
+    def start(cls, lists: Sequence[Rough], lookups: Sequence[Float[Array, " count"]]) -> "Marks":
+        """The marks at the initial time, which ends the last list, given the lookups on each list."""
+        highest_order, room = _budget(sum(len(rough.times) for rough in lists) - 1, len(lookups[-1]))
+        times, orders, passed, firsts, size = [], [], [], [], 0
+        for rough, at in zip(lists, lookups, strict=True):
+            fences = 1, 1 + room * (rough is lists[-1])
+            times.append(jnp.pad(rough.times, fences, constant_values=(-jnp.inf, jnp.inf)))
+            orders.append(jnp.pad(rough.orders.astype(jnp.int32), fences))
+            passed.append(size + (rough.times <= at[:, None]).sum(-1, dtype=jnp.int32))
+            firsts += [size + 1] * len(at)
+            size += len(rough.times) + 2
+        return cls(
+            times=jnp.concatenate(times),
+            orders=jnp.concatenate(orders),
+            newest=(lists[-1].times[-1], jnp.int32(0)),
+            last=jnp.int32(size - 2),
+            passed=jnp.concatenate(passed),
+            firsts=tuple(firsts),
+            origin=size - 2,
+            highest_order=highest_order,
+        )
+
+    @property
+    def first_delay(self) -> int:
+        """The number of lookups that come before those of the delays."""
+        return self.firsts.index(self.firsts[-1])
+
+    def flush(self) -> "Marks":
+        time, order = self.newest
+        return replace(
+            self, times=put(self.times, self.last, time), orders=put(self.orders, self.last, order)
+        )
+
+    def around(self) -> tuple[Float[Array, " lookups"], Float[Array, " lookups"]]:
+        """The marks behind and ahead of each lookup."""
+        times = lax.stop_gradient(self.times)
+        return take(times, self.passed), take(times, self.passed + 1)
+
+    def crossing(self, meets: Bool[Array, " lookups"], forward: Bool[Array, " lookups"]) -> Crossing:
+        """What happens where these lookups meet their marks."""
+        ahead = self.passed + forward
+        orders = jnp.where(meets, take(self.orders, ahead), HIGHEST_ORDER + 1)
+        order = orders.min()
+        numbers = jnp.arange(len(orders), dtype=jnp.int32)
+        lookup = jnp.where(orders == order, numbers, len(orders)).min()
+        # Jumps that coincide are crossed one by one, by steps of no length: a change in a parameter may
+        # part them, and the gradient needs the slope between.
+        crosses = meets & ((orders > 0) | (numbers == lookup))
+        moves = jnp.where(crosses, jnp.where(forward, 1, -1), 0).astype(jnp.int8)
+        return Crossing(moves, lookup, take(ahead, lookup), order)
+
+    def cross(self, crossing: Crossing, t: Float[Array, ""], resolution: Array) -> "Marks":
+        """Move the lookups past their marks, and mark `t` in turn."""
+        (time, before), order = self.newest, crossing.order + 1
+        merges = t - time <= resolution
+        # Once the list is full, the control of the error alone deals with further roughness.
+        adds = (order <= self.highest_order) & ~merges & (self.last < len(self.times) - 2)
+        newest = jnp.where(adds, t, time), jnp.where(adds | (merges & (order < before)), order, before)
+        return replace(self, newest=newest, last=self.last + adds, passed=self.passed + crossing.moves)
+
+
+def _budget(sources: int, delays: int) -> tuple[int, int]:
+    """The highest order worth marking, and room for the marks.
+
+    They multiply with the number of delays, until stopping at each costs more than the steps it saves.
+    """
+
+    def stops(order: int) -> int:
+        return math.comb(delays + order + 1, delays) + sources * math.comb(delays + order, delays)
+
+    order = max((k for k in range(HIGHEST_ORDER + 1) if stops(k) <= 256 + 16 * sources), default=0)
+    # A delay that varies can sweep over a mark more than once.
+    return order, 256 + 2 * stops(order - 1) if order else 0

@@ -1,0 +1,122 @@
+"""Where a step should end, and whether it stands. Nothing here is differentiated."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int
+
+from ..results import Result
+from .control import next_step
+from .past import Pieces
+from .runge_kutta import Step
+from .solution import SolveStatus
+from .state import Pace, Problem, State
+from .step import Reading, Stretch, rounding
+
+# A step that is longer than a delay reads its own result, and is repeated until that settles.
+MAX_ITERATIONS = 50
+# A jump that nobody declared is crossed by a step of the shortest length. More in a row are a collapse.
+MAX_TOO_SHORT = 4
+# No step covers more of the whole run than this, lest a solution at rest step over a smooth pulse.
+LONGEST_STEP = 1 / 32
+
+
+class Encounter(NamedTuple):
+    """How the lookups of a step stand to their marks."""
+
+    meets: Bool[Array, " lookups"]
+    forward: Bool[Array, " lookups"]
+    # The step to try instead if a lookup has overshot its mark, or infinity.
+    shorter: Float[Array, ""]
+    lowest_delay: Float[Array, ""]
+
+
+class Verdict(NamedTuple):
+    advances: Bool[Array, ""]
+    repeats: Bool[Array, ""]
+    encounter: Encounter
+    peak: Float[Array, "copies n"]
+    pace: Pace
+    status: Int[Array, ""]
+
+
+def plan(problem: Problem, stretch: Stretch, state: State) -> Float[Array, ""]:
+    """The time at which the next step ends: where the error allows, or where a lookup will meet a mark."""
+    t, t0, t1, dt = state.t, problem.ts[0], problem.ts[-1], problem.control.dt
+    lookups, rates = stretch.lookups_and_rates(t, state.x, state.slope)
+    reach = (jnp.where(rates > 0, stretch.ahead, stretch.behind) - lookups) / rates
+    reach = jnp.where(jnp.isfinite(reach) & jnp.isfinite(rates), reach, jnp.inf).min()
+    if dt is None:
+        free = t + jnp.maximum(jnp.minimum(state.pace.h, LONGEST_STEP * (t1 - t0)), stretch.resolution)
+    else:
+        free = t0 + (jnp.floor((t - t0 + stretch.resolution + rounding(t0)) / dt) + 1) * dt
+    end = jnp.minimum(free, t + jnp.clip(reach, 0, state.pace.bound))
+    return jnp.where(end > t1 - rounding(t1), t1, end)
+
+
+def judge(
+    problem: Problem, stretch: Stretch, state: State, step: Step, piece: Pieces, read: Reading
+) -> Verdict:
+    """Whether a step advances, is repeated on its own result, or is rejected."""
+    control, pace, end = problem.control, state.pace, piece.span[1]
+    taken, fixed, rtol = end - state.t, control.dt is not None, control.relative(step.x.dtype)
+    size = jnp.maximum(jnp.abs(state.x), jnp.abs(step.x))
+    peak = jnp.maximum(state.peak, size)
+    scale = control.scale(size, peak)
+    error = jnp.where(jnp.isfinite(step.x + step.error), jnp.abs(step.error) / scale, jnp.inf).max()
+    finite = error < jnp.inf
+
+    # Whatever the stages read from within this step came from the latest piece.
+    change = (jnp.abs(step.x - state.past.latest(end)) / scale).max()
+    settled = (change <= 1) | (read.time <= state.t + 2 * stretch.resolution).all()
+    repeats = finite & ~settled & (pace.iterations < MAX_ITERATIONS) & (fixed | (change < pace.change / 2))
+    accurate = finite & settled & (fixed | (error <= 1) | (taken <= 2 * stretch.resolution))
+    encounter = _encounter(stretch, step, piece, rtol * taken if callable(problem.equation.tau) else 0.0)
+    advances = accurate & (encounter.shorter >= taken)
+
+    h = jnp.where(settled | ~finite, next_step(pace.h, taken, error), taken / 2)
+    h = taken if fixed else jnp.where(repeats | (accurate & ~advances), pace.h, h)
+    pace = Pace(
+        h=h,
+        bound=jnp.where(advances, jnp.inf, jnp.where(accurate, encounter.shorter, pace.bound)),
+        iterations=jnp.where(repeats, pace.iterations + 1, 0),
+        change=jnp.where(repeats, change, jnp.inf),
+        too_short=jnp.where(h < stretch.resolution, pace.too_short + 1, 0),
+    )
+    stuck = ~accurate & ~repeats if fixed else pace.too_short > MAX_TOO_SHORT
+    # The error in the state reaches a delay that depends on it.
+    margin = jnp.minimum(1e3 * rtol, 1e-2) * jnp.maximum(taken, h) + stretch.resolution
+    status = Result.first(
+        (stuck & ~finite, SolveStatus.NON_FINITE),
+        (stuck, SolveStatus.STEP_COLLAPSED),
+        (advances & (encounter.lowest_delay < -margin), SolveStatus.NEGATIVE_DELAY),
+        (advances & state.past.forgot(read.index, read.time), SolveStatus.WINDOW_OVERFLOW),
+    ).code
+    return Verdict(advances & (status == 0), repeats, encounter, peak, pace, status)
+
+
+def _encounter(stretch: Stretch, step: Step, piece: Pieces, slack: Array | float) -> Encounter:
+    """A lookup meets its mark if it does so within the time `slack` of the end of the step."""
+    equation, (t, end) = stretch.equation, piece.span
+    last, rates = stretch.lookups_and_rates(end, step.x, step.slope)
+    rates = jnp.where(jnp.isfinite(rates), rates, 0)
+    tolerance = stretch.resolution + rounding(last) + rounding(end) + jnp.abs(rates) * slack
+    forward = jnp.where(rates == 0, last >= stretch.ahead, rates > 0)
+    beyond = jnp.where(forward, last - stretch.ahead, stretch.behind - last)
+    meets = beyond >= jnp.where(rates == 0, tolerance, -tolerance)
+    if not (callable(equation.tau) or equation.signals):
+        return Encounter(meets, forward, jnp.array(jnp.inf), jnp.array(0.0))
+
+    # A lookup may also go over a mark and come back, or have crossed one a little early.
+    times = t + np.linspace(0, 1, 5, dtype=t.dtype) * (end - t)
+    path = jax.vmap(lambda t: stretch.lookups(t, piece(t)))(times)
+    low, high = jnp.minimum(stretch.behind, path[0]), jnp.maximum(stretch.ahead, path[0])
+    overshot = ((path < low - tolerance) | (path > high + tolerance)).any(0) & (
+        end - t > 2 * stretch.resolution
+    )
+    newton = (end - t) - beyond / jnp.abs(rates)
+    shorter = jnp.where((newton > 0) & (beyond > tolerance), newton, (end - t) / 2)
+    delays = times[:, None] - path[:, -len(stretch.in_history) :]
+    return Encounter(meets, forward, jnp.where(overshot, shorter, jnp.inf).min(), delays.min())

@@ -1,0 +1,73 @@
+"""How many steps a solve may take, and how many it keeps in memory. Both are fixed at compilation."""
+
+from dataclasses import dataclass, replace
+
+import jax
+
+from .runge_kutta import DEGREE
+from .solution import SolveStatus
+
+STEPS = 2**22
+# Where every step is stored, for dense output or a gradient. The store is cleared at each call, so a larger
+# one would slow short solves.
+STORED_STEPS = 2**14
+WINDOW = 2**12
+# The most numbers in a store that is chosen by default, and in one that a plain call grows.
+DEFAULT_NUMBERS = 2**23
+MOST_NUMBERS = 2**28
+
+
+@jax.tree_util.register_static
+@dataclass(frozen=True)
+class Limits:
+    """The options of `solve`, and the sizes of the problem that set their defaults."""
+
+    max_steps: int | None
+    min_window: int | None
+    dense: bool
+    states: int = 1
+    # The steps that samples of signals and declared jumps will force.
+    stops: int = 0
+    stores_all: bool = False
+
+    @property
+    def steps(self) -> int:
+        stored = self.dense or self.stores_all
+        return self.max_steps or (self._default(STORED_STEPS) - 1 if stored else STEPS + self.stops)
+
+    @property
+    def tape(self) -> int:
+        """A ring that holds every step, and the initial point."""
+        return _power_of_two(self.steps + 1)
+
+    @property
+    def window(self) -> int:
+        if self.dense:
+            return self.tape
+        # A large max_steps hints at short steps.
+        wanted = self.min_window or self._default(max(WINDOW, min(self.max_steps or 0, STORED_STEPS)))
+        return min(_power_of_two(wanted), self.tape)
+
+    def for_derivatives(self) -> "Limits":
+        return replace(self, stores_all=True)
+
+    def grown(self, status: int, more_steps: bool) -> "Limits | None":
+        """Limits under which a solve that ended with `status` is worth trying again."""
+        if 8 * self.window * self._width > MOST_NUMBERS:
+            return None
+        if status == SolveStatus.WINDOW_OVERFLOW:
+            return replace(self, min_window=8 * self.window)
+        if status == SolveStatus.MAX_STEPS and more_steps and self.dense and self.steps < STEPS:
+            return replace(self, max_steps=8 * self.tape - 1)
+        return None
+
+    @property
+    def _width(self) -> int:
+        return 2 + (DEGREE + 1) * self.states
+
+    def _default(self, rows: int) -> int:
+        return _power_of_two(min(max(rows, self.stops), max(DEFAULT_NUMBERS // self._width, 256)))
+
+
+def _power_of_two(least: int) -> int:
+    return 1 << (least - 1).bit_length()

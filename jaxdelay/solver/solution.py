@@ -1,0 +1,84 @@
+"""What `solve` returns."""
+
+from collections.abc import Callable
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+from .. import checks
+from ..results import JaxdelayError, Result, Status, is_traced
+from .past import Pieces
+
+
+class SolveStatus(Status):
+    """The ways in which `solve` can end."""
+
+    SUCCESS = 0, "The solution is complete."
+    NON_FINITE = (
+        1,
+        "The right-hand side, the history or a delay gave a non-finite value (NaN or infinity). Check their "
+        "domains and whether the solution blows up. With a fixed step, lower dt.",
+    )
+    NEGATIVE_DELAY = 2, "A delay is negative, which would read the future. Keep tau at zero or more."
+    STEP_COLLAPSED = (
+        3,
+        "The step size collapsed. The problem may be stiff, which this explicit method cannot solve, or the "
+        "solution may blow up. With a fixed step that is longer than a delay, lower dt.",
+    )
+    MAX_STEPS = (
+        4,
+        "The solver reached max_steps before the last output time. Raise max_steps or loosen the tolerances. "
+        "If the steps are far shorter than the solution's features, the problem may be stiff.",
+    )
+    WINDOW_OVERFLOW = (
+        5,
+        "A delay reaches back over more steps than are kept in memory. Raise window or max_steps, or loosen "
+        "the tolerances. If the steps are far shorter than the solution's features, the problem may be stiff.",
+    )
+    INVALID_INPUT = (
+        6,
+        "ts must be finite and must not decrease, dt must be positive, and no tolerance negative.",
+    )
+
+
+class Solution(eqx.Module):
+    """The states `xs` at the times `ts`. They are NaN from where a failed solve stopped.
+
+    `stats` counts `num_steps`, of which `num_accepted_steps` advanced, `num_rejected_steps` were tried again
+    shorter, and the rest were iterations on a delay shorter than the step. `num_breakpoints` counts the steps
+    that ended at a discontinuity.
+    """
+
+    ts: Float[Array, " outputs"]
+    xs: Float[Array, "outputs n"]
+    stats: dict[str, Int[Array, ""]]
+    result: Result
+    _pieces: Pieces | None = eqx.field(repr=False)
+    _history: Callable[[Array], Array] | Array | None = eqx.field(repr=False)
+
+    def evaluate(self, t: Any) -> Float[Array, "*t n"]:
+        """The state at any times up to the last of `ts`, the history included. It needs `dense=True`."""
+        if self._pieces is None:
+            raise JaxdelayError("evaluate needs the whole solution. Pass dense=True to solve.")
+        if self.xs.ndim > 2:
+            raise JaxdelayError("This is a batch of solutions. Use jax.vmap(lambda s: s.evaluate(t))(sol).")
+        t = checks.real_array("t", t)
+        if not is_traced(t, self.ts) and (t > float(self.ts[-1])).any():
+            raise JaxdelayError(
+                f"The solution ends at {float(self.ts[-1]):g}, before t = {t.max():g}. Solve for longer."
+            )
+        return _evaluate(self._pieces, self._history, t)
+
+
+@eqx.filter_jit
+def _evaluate(pieces: Pieces, history: Any, t: Array) -> Array:
+    def at(t: Array) -> Array:
+        starts = pieces.span[:, 0]
+        piece = pieces.take(jnp.maximum(jnp.searchsorted(starts, t, side="right") - 1, 0))
+        before = history(jnp.where(t < starts[0], t, starts[0])) if callable(history) else history
+        return jnp.where(t < starts[0], before, jnp.where(t <= piece.span[1], piece(t), jnp.nan))[0]
+
+    return jax.vmap(at)(jnp.ravel(t)).reshape(*jnp.shape(t), -1)

@@ -1,0 +1,128 @@
+"""The entry point: checks on the host, then one compiled program."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import equinox as eqx
+import jax
+import numpy as np
+from jax import lax
+from jaxtyping import Array
+
+from .. import checks
+from ..results import JaxdelayError, Result, is_traced
+from .closures import Static
+from .control import Control
+from .derivatives import run
+from .equation import build
+from .limits import Limits
+from .solution import Solution, SolveStatus
+from .state import Problem
+
+MOST_STEPS = 2**30
+
+
+def solve(
+    f: Callable[[Array, Array, Array, Any], Any],
+    history: Any,
+    ts: Any,
+    tau: Any,
+    args: Any = None,
+    *,
+    x0: Any = None,
+    rtol: Any = None,
+    atol: Any = None,
+    dt: Any = None,
+    jumps: Any = (),
+    dense: bool = False,
+    max_steps: int | None = None,
+    window: int | None = None,
+    throw: bool = True,
+) -> Solution:
+    """Solve x'(t) = f(t, x, lagged, args), where lagged[k] = x(t - tau[k]), from ts[0] to ts[-1].
+
+    It works under jit and vmap, and has forward and reverse derivatives with respect to `args`, the history,
+    `x0`, `ts`, the delays, `jumps`, and whatever the functions close over.
+
+    Args:
+        f: The right-hand side, written with `jax.numpy`. `x` has shape (n,) and `lagged` (delays, n).
+        history: The state up to ts[0]: a constant, a function of t, or a `Signal`. It sets the precision.
+        ts: The output times, in increasing order. Only the first and the last affect the steps.
+        tau: The delays: a number, a vector, a `Signal`, or a function of (t, x, args). They may be zero.
+        args: Any pytree. New floats and arrays in it do not recompile; new integers do.
+        x0: The state at ts[0], if it differs from the end of the history.
+        rtol: The relative tolerance of each step: by default 1e-8, or 1e-5 in single precision.
+        atol: The absolute tolerance, for all states or for each. By default it is rtol / 1000 of each state's
+            largest size so far, so that it needs no units.
+        dt: A fixed step, in place of the control of the error. Steps still end at discontinuities.
+        jumps: Times at which `f` or the history jumps. The jumps of a `Signal` need not be listed.
+        dense: Whether to keep the whole solution, for `Solution.evaluate`.
+        max_steps: The most steps to try. The default is 4 million, but 16,383 for a derivative, or for dense
+            output under a transformation.
+        window: How many steps to keep for the delays, by default 4,096. A plain call grows it as needed.
+        throw: Whether a failure raises an error. Otherwise it shows in `Solution.result`.
+    """
+    if not callable(f):
+        raise JaxdelayError(f"f must be a function of (t, x, lagged, args), but is {type(f).__name__}.")
+    inputs = (
+        f,
+        history if callable(history) else _constant_history(history),
+        checks.times(ts),
+        tau if callable(tau) else _constant_delays(tau),
+        args,
+        None if x0 is None else checks.real_array("x0", x0, finite=False),
+        checks.real_array("jumps", jumps).reshape(-1),
+        Control(_positive("rtol", rtol, zero=True), _positive("atol", atol, zero=True), _positive("dt", dt)),
+    )
+    limits: Limits | None = Limits(
+        None if max_steps is None else checks.count("max_steps", max_steps, MOST_STEPS),
+        None if window is None else checks.count("window", window, MOST_STEPS),
+        bool(dense),
+    )
+    numbers, rest = eqx.partition(inputs, lambda leaf: isinstance(leaf, float) or eqx.is_array(leaf))
+    while limits:
+        solution, used = _solve(numbers, Static(rest), limits)
+        code = solution.result.code
+        limits = None if is_traced(code) else used.grown(int(code), more_steps=max_steps is None)
+    return solution.result.raise_if_failed(solution) if throw else solution
+
+
+@partial(jax.jit, static_argnums=(1, 2))
+def _solve(numbers: Any, static: Static, limits: Limits) -> tuple[Solution, Limits]:
+    f, history, ts, tau, args, x0, jumps, control = eqx.combine(numbers, static.tree)
+    equation = build(f, history, ts[0], tau, args, x0, jumps)
+    static.traced()
+    states = equation.x0.size
+    if control.atol is not None and control.atol.shape not in ((), (1,), (states,)):
+        raise JaxdelayError(f"atol must be a number or have shape ({states},), but has {control.atol.shape}.")
+    limits = replace(limits, states=states, stops=equation.stops)
+    xs, pieces, counts, status = run(Problem(equation, ts, lax.stop_gradient(control)), limits)
+    before = equation.history if limits.dense else None
+    return Solution(ts, xs, counts._asdict(), Result(status, SolveStatus), pieces, before), limits
+
+
+def _constant_history(history: Any) -> Any:
+    array = checks.real_array("history", history, finite=False)
+    return array.astype(np.float32) if getattr(history, "dtype", None) == np.float32 else array
+
+
+def _constant_delays(tau: Any) -> Any:
+    """The delays as a vector. Their values are left to the solver, which can report through `result`."""
+    delays = checks.real_array("tau", tau, finite=False)
+    checks.delays(np.zeros(delays.shape))
+    return delays.reshape(-1)
+
+
+def _positive(name: str, value: Any, zero: bool = False) -> Any:
+    if value is None:
+        return None
+    array = checks.real_array(name, value)
+    if array.ndim and name != "atol":
+        raise JaxdelayError(f"{name} must be one number, but has shape {array.shape}.")
+    if not is_traced(array) and (array < 0 if zero else array <= 0).any():
+        raise JaxdelayError(
+            f"{name} must be {'zero or more' if zero else 'positive'}, but is {array.min():g}."
+        )
+    return array

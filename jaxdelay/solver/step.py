@@ -1,0 +1,135 @@
+"""One step of a delay equation between given times. Every derivative of `solve` is a derivative of this."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Bool, Float, Int
+
+from . import runge_kutta
+from .breakpoints import Crossing, Marks
+from .equation import Equation
+from .past import Past, Pieces
+
+
+class Reading(NamedTuple):
+    """What the stages of a step read from the past."""
+
+    index: Int[Array, "stages delays"]
+    # The time that chose each piece; in the history, infinitely long ago.
+    time: Float[Array, "stages delays"]
+
+
+class Stretch(NamedTuple):
+    """The equation between two breakpoints, where it is smooth: each lookup stays between its two marks.
+
+    A stage that strays over a mark, by rounding or by its own error, thus never sees the other side.
+    """
+
+    equation: Equation
+    behind: Float[Array, " lookups"]
+    ahead: Float[Array, " lookups"]
+    pieces: Int[Array, " reads"]
+    in_history: Bool[Array, " delays"]
+    # The shortest time that can be told from rounding.
+    resolution: Float[Array, ""]
+
+    @classmethod
+    def between(cls, equation: Equation, marks: Marks, resolution: Array) -> "Stretch":
+        reads = slice(bool(equation.jumps), marks.first_delay)
+        pieces = marks.passed[reads] - np.array(marks.firsts[reads], np.int32)
+        in_history = marks.passed[reads.stop :] < marks.origin
+        return cls(equation, *marks.around(), pieces, in_history, resolution)
+
+    def lookups(self, t: Float[Array, ""], x: Float[Array, "copies n"]) -> Float[Array, " lookups"]:
+        lookups = self.equation.lookups(self._inside(t), x)
+        return jnp.concatenate([t[None], *lookups[1:]] if self.equation.jumps else lookups)
+
+    def lookups_and_rates(self, t: Array, x: Array, slope: Array) -> tuple[Array, Array]:
+        return jax.jvp(self.lookups, (t, x), (jnp.ones_like(t), slope))
+
+    def step(
+        self, past: Past, t: Array, x: Array, end: Array, near: Array, nudge: Pieces | None = None
+    ) -> tuple[runge_kutta.Step, Reading]:
+        """Go from (t, x) to the time `end`, seeking past pieces from the numbers `near`.
+
+        `nudge` is added to the pieces read: its gradient is theirs, at no cost in the length of the past.
+        """
+        equation, readings = self.equation, []
+        times = self._inside(t + np.array(runge_kutta.NODES, t.dtype) * (end - t))
+
+        def recall(stages: slice, delays: Array) -> Array:
+            extra = jax.tree.map(lambda y: y[stages], nudge)
+            lagged, reading = self._recall(past, times[stages, None] - delays, near, extra)
+            readings.append(reading)
+            return lagged
+
+        # Constant delays let all stages look back at once.
+        constant = None if callable(equation.tau) else recall(slice(None), equation.tau)
+
+        def slope_at(stage: int, x: Array) -> Array:
+            if constant is not None:
+                return equation.rhs(times[stage], x, constant[stage], self.pieces)
+            # The error of a stage can take a vanishing delay below zero.
+            delays = equation.delays(times[stage], x)
+            lagged = recall(slice(stage, stage + 1), jnp.where(delays < 0, 0, delays))
+            return equation.rhs(times[stage], x, lagged[0], self.pieces)
+
+        step = runge_kutta.step(slope_at, x, (end - t).astype(x.dtype))
+        return step, jax.tree.map(lambda *parts: jnp.concatenate(parts), *readings)
+
+    def follow(
+        self, step: runge_kutta.Step, piece: Pieces, crossing: Crossing, mark: Array
+    ) -> tuple[Array, Array]:
+        """The end of a step, unchanged in value, with the derivatives that it has by ending at `mark`."""
+        end, lookup = piece.span[1], crossing.lookup
+        _, rates = self.lookups_and_rates(*lax.stop_gradient((end, step.x, step.slope)))
+        rate = lax.stop_gradient(rates[lookup])
+        moves = crossing.happened & (rate != 0)
+        t, x = end, step.x
+        # Each of Newton's corrections, which are zero in value, makes one more derivative right.
+        for _ in range(2):
+            gap = jnp.where(moves, mark - self.lookups(t, x)[lookup], 0)
+            t += (gap - lax.stop_gradient(gap)) / jnp.where(moves, rate, 1)
+            x = step.x + (piece(t) - piece(end))
+        return t, x
+
+    def _inside(self, t: Array) -> Array:
+        return self._confine(t, slice(0, 1)).reshape(t.shape) if self.equation.jumps else t
+
+    def _confine(self, t: Array, lookups: slice) -> Array:
+        """`t` moved between the marks of these lookups, with its derivative kept."""
+        value = lax.stop_gradient(t)
+        margin = self.resolution + rounding(value)
+        return jnp.clip(value, self.behind[lookups] + margin, self.ahead[lookups] - margin) + (t - value)
+
+    def _recall(self, past: Past, times: Array, near: Array, nudge: Pieces | None) -> tuple[Array, Reading]:
+        confined = self._confine(times, slice(-len(self.in_history), None))
+        key = jnp.where(self.in_history, -jnp.inf, lax.stop_gradient(confined))
+        index = past.find(key, near)
+        pieces = past.ring.take(index)
+        lagged = (pieces if nudge is None else jax.tree.map(jnp.add, pieces, nudge))(times)
+        return jnp.where(self.in_history[:, None, None], self._history(confined), lagged), Reading(index, key)
+
+    def _history(self, times: Array) -> Array:
+        history, t0, x0 = self.equation.history, self.equation.t0, self.equation.x0
+        if not callable(history):
+            return history
+        return lax.cond(
+            self.in_history.any(),
+            jax.vmap(jax.vmap(history)),
+            lambda times: jnp.zeros(times.shape + x0.shape, x0.dtype),
+            jnp.where(self.in_history, times, lax.stop_gradient(t0 - self.resolution)),
+        )
+
+
+def rounding(t: Array) -> Array:
+    """A bound on the rounding error in a time that is the sum of a few others."""
+    return 8 * jnp.finfo(t.dtype).eps * jnp.abs(t)
+
+
+def resolution(t: Array, ts: Array) -> Array:
+    """The shortest step from `t` in a run over the times `ts`. It does not vanish at t = 0."""
+    return lax.stop_gradient(rounding(t) + rounding(ts[-1] - ts[0]) / 1000)

@@ -20,10 +20,11 @@ def regression(seed):
 
 def main():
     seeds = np.arange(2000)
+    batched, single = jax.jit(jax.vmap(regression)), jax.jit(regression)
     ways = {
         "sweep": lambda: jd.sweep(regression, {"seed": seeds}).values,
-        "jit(vmap)": lambda f=jax.jit(jax.vmap(regression)): f(seeds),
-        "loop over jit": lambda f=jax.jit(regression): [f(seed) for seed in seeds],
+        "jit(vmap)": lambda: batched(seeds),
+        "loop over jit": lambda: [single(seed) for seed in seeds],
     }
     growth = []
     for cells in (1000, 10_000, 100_000):

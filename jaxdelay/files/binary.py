@@ -19,6 +19,7 @@ def read_frame(frame: pd.DataFrame) -> Iterator[Table]:
     header = [
         [text(name) for name in frame.columns.get_level_values(k)] for k in range(frame.columns.nlevels)
     ]
+    labels = {label: [k] for k, label in enumerate(frame.columns) if isinstance(label, int)}
     index = frame.index
     frame = frame.set_axis(range(frame.shape[1]), axis=1).reset_index(drop=True)
     if index.nlevels == 1 and (index.name is not None or index.dtype.kind in "fmM"):
@@ -26,7 +27,7 @@ def read_frame(frame: pd.DataFrame) -> Iterator[Table]:
         header = [[*row, "time" if index.name is None else text(index.name)] for row in header]
     if frame.empty:
         raise JaxdelayError("The DataFrame is empty.")
-    yield Table.of("The DataFrame", header, frame)
+    yield Table.of("The DataFrame", header, frame, aliases=labels)
 
 
 def read_workbook(path: Path, sheet: str | None) -> Iterator[Table]:
@@ -66,7 +67,7 @@ def _tables(source: str, variables: Mapping[str, Any]) -> Iterator[Table]:
     for length in sorted(by_length, reverse=True):
         names: list[str] = []
         columns: list[np.ndarray] = []
-        matrices = {}
+        matrices: dict[str, list[int]] = {}
         for name, array in by_length[length].items():
             if array.ndim == 2:
                 positions = list(range(len(names), len(names) + array.shape[1]))
@@ -75,7 +76,7 @@ def _tables(source: str, variables: Mapping[str, Any]) -> Iterator[Table]:
             columns += list(array.reshape(length, -1).T)
         # A field of a structure also goes by its own name.
         header = [names, [name.rpartition(".")[2] for name in names]]
-        yield Table.of(source, header, pd.DataFrame(dict(enumerate(columns)), copy=False), matrices=matrices)
+        yield Table.of(source, header, pd.DataFrame(dict(enumerate(columns)), copy=False), aliases=matrices)
 
 
 def _arrays(variables: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, np.ndarray]]:

@@ -42,7 +42,9 @@ def is_number(cell: Any) -> bool:
 
 def decimal_mark(cells: Iterable[Any]) -> str | None:
     """The decimal mark of the first cell that can be read in only one way."""
-    for spelled in map(_signed, cells):
+    for spelled in (
+        _signed(cell) for cell in cells if isinstance(cell, str) and ("." in cell or "," in cell)
+    ):
         marks = [mark for mark, pattern in NUMBER.items() if pattern.fullmatch(spelled)]
         if len(marks) == 1:
             return marks[0]
@@ -60,7 +62,7 @@ def numbers(
         values = cells.to_numpy(float, na_value=np.nan)
         return np.where(np.isfinite(values), values, np.nan), np.zeros(len(cells), bool)
     items = cells.tolist()
-    mark = decimal_mark(cell for cell in items if isinstance(cell, str)) or mark
+    mark = decimal_mark(items) or mark
     values = np.array([_number(cell, mark) for cell in items], float)
     words = ~np.isfinite(values)
     values[words] = np.nan

@@ -15,7 +15,7 @@ from .cells import is_blank, is_number, numbers, text
 from .table import Table, bare
 
 TIME_NAME = re.compile(
-    r"^(t|ts|tout|t[_ ].*|[mun]?s|millis|micros|sec(ond)?s?|min(ute)?s?|hours?)$"
+    r"^(t|ts|tout|x_value|t[_ ].*|[mun]?s|millis|micros|sec(ond)?s?|min(ute)?s?|hours?)$"
     r"|time|stamp|elapsed|epoch|clock|^date|zeit|^(temps|tiempo|tempo|tijd|tid|czas|время|时间|時間|時刻)\b",
     re.I,
 )
@@ -43,7 +43,8 @@ class Clock:
     @property
     def text_columns(self) -> list[int]:
         """The columns that must not be rounded to doubles on the way in."""
-        return [self.column] if self.origin else []
+        fits = self.origin == int(self.origin) and EPOCH[1] < self.origin < 2**53
+        return [self.column] if (self.origin and not fits) or self.first is not None else []
 
     def read(self, frame: pd.DataFrame) -> stamps.Reading:
         cells = frame[self.column]
@@ -86,13 +87,16 @@ def _rank(table: Table, column: int) -> tuple[bool, int] | None:
     """Whether a column is likely to be the time, and how fine it is. None if it cannot be."""
     labels, cells = table.labels(column), _filled(table, column)
     if cells and stamps.is_stamp(cells[0]):
-        return ":" in str(cells[len(cells) // 2]), len(set(cells))
+        return not re.fullmatch(stamps.DATE, _date(cells[len(cells) // 2]), re.I), len(set(cells))
     named = any(TIME_NAME.search(bare(label)) for label in labels)
     if not named and (column > 0 or (table.header and not any(map(stamps.unit_of, labels)))):
         return None
     values = numbers(table.sample[column], table.decimal)[0]
     steps = np.sign(np.diff(values[np.isfinite(values)]))
-    if not np.isfinite(values).any() or abs(steps.sum()) < 0.6 * np.abs(steps).sum():
+    if not np.isfinite(values).any():
+        # The last resort, since reading it shows the user what is wrong with it.
+        return (False, 0) if named and cells else None
+    if abs(steps.sum()) < 0.6 * np.abs(steps).sum():
         return None
     # A capital T may well be a rising temperature, but a temperature sometimes stands still or falls.
     if named and not re.match(r"T\b|T_", labels[0]) and len(set(cells)) > 1:
@@ -144,7 +148,7 @@ def _counts_days(table: Table, column: int) -> bool:
     """Whether numbers in the range of serial dates are days, and not the seconds that a logger has run."""
     steps = np.abs(np.diff(numbers(table.sample[column], table.decimal)[0]))
     step = np.median(steps[steps > 0]) if (steps > 0).any() else 1.0
-    if re.search(r"dat(e|um)", table.name(column), re.I) or step < 2e-5:
+    if re.search(r"dat(e|um)", table.name(column), re.I) or (step < 2e-5 and _whole(step * 10 * stamps.DAY)):
         return True
     # Faster than most loggers if it is in seconds, or whole minutes and no whole milliseconds.
     if step < 9e-4 or (step < 0.045 and _whole(step * 1440) and not _whole(step * 1000)):
@@ -156,7 +160,7 @@ def _counts_days(table: Table, column: int) -> bool:
 
 
 def _whole(value: float) -> bool:
-    return abs(value - round(value)) < 1e-3
+    return abs(value - round(value)) < 0.01 * min(value, 1)
 
 
 def _filled(table: Table, column: int) -> list[Any]:

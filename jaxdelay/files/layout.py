@@ -22,15 +22,15 @@ def data_start(rows: Sequence[Sequence[Any]]) -> int | None:
     """The index of the first row of data among the first rows of a table, if there is one."""
     filled = [k for k, row in enumerate(rows) if any(map(text, row))]
     typical = [rows[k] for k in filled[-TYPICAL_ROWS:]]
-    most = max((sum(map(_is_value, row)) for row in typical), default=0)
-    typical = [row for row in typical if 2 * sum(map(_is_value, row)) > most]
-    votes = collections.Counter(k for row in typical for k, cell in enumerate(row) if _is_value(cell))
+    most = max((sum(map(is_value, row)) for row in typical), default=0)
+    typical = [row for row in typical if 2 * sum(map(is_value, row)) > most]
+    votes = collections.Counter(k for row in typical for k, cell in enumerate(row) if is_value(cell))
     votes.subtract(k for row in typical for k, cell in enumerate(row) if _is_word(cell))
     numeric = [k for k, count in votes.items() if count > 0]
 
     def tally(index: int) -> tuple[int, int]:
         cells = [rows[index][k] for k in numeric if k < len(rows[index])]
-        return sum(map(_is_value, cells)), sum(map(_is_word, cells))
+        return sum(map(is_value, cells)), sum(map(_is_word, cells))
 
     def clean(index: int) -> bool:
         values, words = tally(index)
@@ -44,7 +44,8 @@ def data_start(rows: Sequence[Sequence[Any]]) -> int | None:
     if first is None:
         return None
     # Rows just above that hold mostly numbers are data too, so that their bad cells get reported.
-    while first and (above := tally(filled[first - 1]))[0] > above[1]:
+    # At the very top, such a row is a header of numbered channels.
+    while first and (above := tally(filled[first - 1]))[0] > above[1] and (first > 1 or not above[1]):
         first -= 1
     numbered = first + 1 < len(filled) and _numbers_the_columns(rows[filled[first]], rows[filled[first + 1]])
     return filled[first + numbered]
@@ -54,7 +55,7 @@ def header_rows(above: Sequence[Sequence[Any]], data: Sequence[Sequence[Any]]) -
     """The header (the names, the units below them, then any groups above) and the table's width."""
     data = data[:TYPICAL_ROWS]
     length = statistics.mode(map(len, data))
-    used = sorted({k for row in data for k, cell in enumerate(row[:length]) if _is_value(cell)}) or [0]
+    used = sorted({k for row in data for k, cell in enumerate(row[:length]) if is_value(cell)}) or [0]
     rows = [[text(cell) for cell in row] for row in above if _extent(row)][-HEADER_ROWS:]
     width = max(used[-1] + 1, statistics.mode(map(_extent, data)), *map(_extent, rows[-1:]))
 
@@ -67,7 +68,7 @@ def header_rows(above: Sequence[Sequence[Any]], data: Sequence[Sequence[Any]]) -
     if not named:
         return [], width
     best = max(named, key=score)
-    groups = [row for row in rows[:best][-1:] if sum(map(bool, row)) > 1 and not any(map(_is_value, row))]
+    groups = [row for row in rows[:best][-1:] if sum(map(bool, row)) > 1 and not any(map(is_value, row))]
     width = max(width, _extent(rows[best]))
     header = [[COMMENT.sub("", row[0]), *row[1:], *[""] * width][:width] for row in rows[best:] + groups]
     return header, width
@@ -78,12 +79,12 @@ def _extent(row: Sequence[Any]) -> int:
     return max((k + 1 for k, cell in enumerate(row) if text(cell)), default=0)
 
 
-def _is_value(cell: Any) -> bool:
+def is_value(cell: Any) -> bool:
     return is_number(cell) or is_stamp(cell)
 
 
 def _is_word(cell: Any) -> bool:
-    return not is_blank(cell) and not _is_value(cell)
+    return not is_blank(cell) and not is_value(cell)
 
 
 def _numbers_the_columns(row: Sequence[Any], following: Sequence[Any]) -> bool:

@@ -18,9 +18,8 @@ def read_rows(
 ) -> tuple[Int[np.ndarray, " rows"], Float[np.ndarray, "rows values"]]:
     """The number of each row of data, and its values in `columns` followed by the readings of its time."""
     checked = [*columns, *([clock.column] if clock else [])]
-    # A word such as "Total" in a first column of numbers marks a footer, whichever columns are wanted.
-    leading = table.sample[0].iloc[:20]
-    guarded = 0 not in checked and 2 * sum(map(is_number, leading)) > len(leading)
+    # A blank or a word such as "Total" in a first column of numbers marks a footer, even if it is not chosen.
+    guarded = 0 not in checked and all(map(is_number, table.sample[0].iloc[:3]))
     places, blocks, last, fault, notes = [], [], -1, None, 0
     for frame in table.chunks(clock.text_columns if clock else []):
         read = [numbers(frame[column], table.decimal) for column in columns]
@@ -30,7 +29,7 @@ def read_rows(
         sound, note = filled & ~worded, worded & ~filled
         if guarded:
             lead, labelled = numbers(frame[0], table.decimal)
-            sound, note = sound & ~labelled, (note & np.isnan(lead)) | (labelled & ~filled)
+            sound, note = sound & np.isfinite(lead), (note & np.isnan(lead)) | (labelled & ~filled)
         rows = frame.index.to_numpy()
         last = rows[sound][-1] if sound.any() else last
         # Words beside numbers are a fault, unless no sound row follows. Alone they are a note or a header.
@@ -43,8 +42,10 @@ def read_rows(
         blocks.append(values[~note])
     rows = np.concatenate(places)
     end = int(np.searchsorted(rows, last, "right"))
-    if fault is not None and len(rows) - end > min(FOOTER_ROWS, (end + 1) // 2):
-        raise fault[1]
+    if len(rows) - end > min(FOOTER_ROWS, (end + 1) // 2):
+        if fault is not None:
+            raise fault[1]
+        end = len(rows)
     if end == 0 or notes > end + FOOTER_ROWS:
         raise JaxdelayError(
             f"Most rows of {table.source} have no numbers in the chosen columns. {table.listing()}"
@@ -80,7 +81,7 @@ def complete_rows(
         raise JaxdelayError(f"The column {name!r} of {table.source} is empty. {table.listing()}")
     mostly_lost = 2 * written.all(axis=1).sum() < len(values)
     for k in range(len(columns)):
-        on_change = blanks is None and mostly_lost and k >= states and _written_on_change(values[:, k])
+        on_change = blanks is None and k >= states and _written_on_change(values[:, k], mostly_lost)
         if blanks == "hold" or on_change:
             values[:, k] = pd.Series(values[:, k]).ffill()
     complete = np.isfinite(values).all(axis=1)
@@ -94,7 +95,12 @@ def complete_rows(
     return complete
 
 
-def _written_on_change(column: Float[np.ndarray, " rows"]) -> bool:
-    """Whether no entry repeats the one before, and blanks follow many, unlike a channel that died."""
+def _written_on_change(column: Float[np.ndarray, " rows"], mostly_lost: bool) -> bool:
+    """Whether no entry repeats the one before, and blanks follow many, unlike a channel that died.
+
+    A smooth signal with dropouts looks the same, unless most rows are blank or it has only a few levels.
+    """
     rows = np.flatnonzero(np.isfinite(column))
-    return bool((np.diff(rows, append=len(column) + 1) > 1).mean() > 0.3 and np.diff(column[rows]).all())
+    if (np.diff(rows, append=len(column) + 1) > 1).mean() < 0.3 or not np.diff(column[rows]).all():
+        return False
+    return mostly_lost or 4 * len(np.unique(column[rows])) <= len(rows)

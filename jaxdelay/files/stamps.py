@@ -34,6 +34,12 @@ DATE = (
 )
 STAMP = re.compile(rf"(?=.)({DATE})?(?:(?:^|[t_, ]+){CLOCK}{ZONE})?", re.I)
 ISO = re.compile(r"\d{4}-\d\d-\d\d([T ]\d\d:\d\d(:\d\d(\.\d+)?)?(Z|[+-]\d\d:?\d\d)?)?")
+# Other ways to write a stamp, each with its translation: 20240304T100000, C's ctime, and "2 days 10:00:00".
+RESPELLINGS: dict[str, Any] = {
+    r"(20\d\d)([01]\d)([0-3]\d)[T_ -]?([0-2]\d)([0-5]\d)([0-5]\d)((?:\.\d+)?Z?)": r"\1-\2-\3 \4:\5:\6\7",
+    r"\w{3} (\w{3}) +(\d+) ([\d:.]+)(?: [A-Z]+)? (\d{4})": r"\2 \1 \4 \3",
+    r"(\d+) days?,? (\d+)(:.*)": lambda found: f"{24 * int(found[1]) + int(found[2])}{found[3]}",
+}
 # (dayfirst, yearfirst): the ways to read a date such as 03/04/05.
 ORDERS = [(False, False), (True, False), (False, True)]
 
@@ -52,7 +58,7 @@ def is_stamp(cell: Any) -> bool:
     """Whether a cell is a date, a clock time or both."""
     if isinstance(cell, datetime.date | datetime.time | datetime.timedelta):
         return cell is not pd.NaT
-    return isinstance(cell, str) and bool(STAMP.fullmatch(text(cell)))
+    return bool(_match(cell))
 
 
 def counted(cells: pd.Series, mark: str | None, origin: decimal.Decimal) -> Reading:
@@ -95,9 +101,15 @@ def dated(cells: pd.Series, first: Any) -> Reading:
     return readings, words
 
 
+def _match(cell: Any) -> re.Match | None:
+    spelled = text(cell)
+    respelled = (re.sub(f"^{old}$", new, spelled) for old, new in RESPELLINGS.items())
+    return STAMP.fullmatch(spelled) or next(filter(None, map(STAMP.fullmatch, respelled)), None)
+
+
 def _parts(cell: Any) -> tuple[float, ...]:
     """The whole seconds and the fraction of a stamp's clock, then its date in seconds for each order."""
-    match = STAMP.fullmatch(text(cell))
+    match = _match(cell)
     if not match:
         return (math.nan,) * (2 + len(ORDERS))
     date, hours, minutes, seconds, fraction, millis, half, sign, zone_hours, zone_minutes = match.groups("")

@@ -29,8 +29,8 @@ class Table:
     chunks: Callable[[Sequence[int]], Iterator[pd.DataFrame]]
     row_word: str = "row"
     decimal: str | None = None
-    # Names that stand for several columns: the matrices of a MATLAB or NumPy file.
-    matrices: dict[str, list[int]] = dataclasses.field(default_factory=dict)
+    # Keys that are not in the header: the matrices of a MATLAB or NumPy file, a DataFrame's integer labels.
+    aliases: dict[Any, list[int]] = dataclasses.field(default_factory=dict)
 
     @classmethod
     def of(cls, source: str, header: list[list[str]], frame: pd.DataFrame, **fields: Any) -> "Table":
@@ -71,7 +71,7 @@ class Table:
     def _find(self, key: Any) -> list[int]:
         if isinstance(key, bool) or not isinstance(key, str | int | np.integer):
             raise JaxdelayError(f"A column is given by its name or its position, not by {key!r}.")
-        if isinstance(key, str) and (named := self.matrices.get(key) or self._named(key)):
+        if named := self.aliases.get(key) or (isinstance(key, str) and self._named(key)):
             return named
         if re.fullmatch(r"-?\d+", str(key).strip()) and -self.width <= int(key) < self.width:
             return [int(key) % self.width]

@@ -23,7 +23,7 @@ def stability_chart(result: SweepResult, ax: Axes | None = None, *, value: Any =
     (x_name, x), (y_name, y) = result.axes.items()
     values = np.ma.masked_invalid(values[np.ix_(np.argsort(x), np.argsort(y))].T)
     x, y = np.sort(x), np.sort(y)
-    low, high = values.filled(0).min(), values.filled(0).max()
+    low, high = values.filled(0).min(initial=0), values.filled(0).max(initial=0)
     ax = axes(ax, plain(x_name), plain(y_name))
     ax.set_facecolor("0.7")
     norm = TwoSlopeNorm(0, low or -high or -1, high or -low or 1)
@@ -105,8 +105,9 @@ def _numbers(result: SweepResult, value: Any) -> tuple[str, np.ndarray]:
     floats = [name for name, array in outputs.items() if array.dtype.kind == "f"]
     if value is None:
         value = floats[0] if len(floats) == 1 else "excess"
-    name, array = (value, outputs.get(value)) if isinstance(value, str) else ("value", value)
-    if np.shape(array) != result.shape:
+    name = value if isinstance(value, str) else "value"
+    array = np.asarray(outputs.get(value) if isinstance(value, str) else value)
+    if array.shape != result.shape:
         raise JaxdelayError(f"value must be one of {list(outputs)}, or an array of shape {result.shape}.")
     # NaN in another output is no reason to hide this one.
     return name, np.where((result.ok | (result.status == NONFINITE)) & np.isfinite(array), array, np.nan)

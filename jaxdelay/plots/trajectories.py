@@ -54,7 +54,7 @@ def fit(log: Trajectory, simulated: Trajectory, ax: Axes | None = None, *, state
 
 
 def _lines(run: Any, states: Channels, inputs: Channels) -> list[Line]:
-    if np.ndim(getattr(run, "xs", None)) != 2:
+    if np.ndim(getattr(run, "xs", ())) != 2:
         raise JaxdelayError("responses takes a Trajectory, or a list or a dict of them, but not a batch.")
     ts, xs = np.asarray(run.ts), np.asarray(run.xs)
     names = channel_names(getattr(run, "state_names", None), "x", xs.shape[1])

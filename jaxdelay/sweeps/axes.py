@@ -61,7 +61,7 @@ class Grid:
     def arguments(self, cells: Int[np.ndarray, " cells"]) -> dict[str, Any]:
         """The values of these cells on the batched axes, in the order of their names."""
         index = dict(zip(self.axes, np.unravel_index(cells, self.shape), strict=True))
-        values = {name: points[index[name]] for name, points in self.batched.items()}
+        values: dict[str, Any] = {name: points[index[name]] for name, points in self.batched.items()}
         return values | {
             name: jax.random.wrap_key_data(values[name], impl=impl) for name, impl in self.keys.items()
         }
@@ -76,7 +76,7 @@ class Grid:
 
 
 def _length(points: Any) -> int:
-    return len(points) if hasattr(points, "__len__") and getattr(points, "ndim", 1) else 0
+    return len(points) if hasattr(points, "__len__") and getattr(points, "shape", None) != () else 0
 
 
 def _python(point: Any) -> Any:

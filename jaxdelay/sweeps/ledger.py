@@ -62,7 +62,7 @@ class Ledger:
             self.status[cells], self.message[cells] = ERROR, _cause(outcome)
             return
         for leaf, rows in zip(self.leaves, outcome, strict=True):
-            leaf[cells, *map(slice, rows.shape[1:])] = rows
+            leaf[:, *map(slice, rows.shape[1:])][cells] = rows
         self.status[cells], self.message[cells] = judge(
             jax.tree.unflatten(self.program.structure, outcome), cells.shape
         )

@@ -2,8 +2,6 @@
 
 import functools
 import hashlib
-import math
-import os
 from collections.abc import Callable
 from typing import Any
 
@@ -11,18 +9,11 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import jaxpr_as_fun, subjaxprs
+from jax.extend.core import jaxpr_as_fun
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from ..results import JaxdelayError
-
-# A CPU gains from a block of cells while its largest array fits a core's cache. An accelerator wants many.
-CPU_BLOCK, CPU_ARRAY_BYTES = 256, 2**20
-DEVICE_BLOCK, DEVICE_ARRAY_BYTES = 2**14, 2**30
-# The working memory of all running blocks together: on the host, and as a share of an accelerator's.
-HOST_BYTES, DEVICE_SHARE = 2**30, 0.5
-# A small grid is still cut into this many blocks, so that every core gets some.
-CPU_BLOCKS = 16
+from .blocks import capacity, default_block, may_deadlock, power_of_two
 
 
 class Program:
@@ -55,28 +46,16 @@ class Program:
         return hashlib.sha256(lowered.as_text().encode()).digest()
 
     def plan(self, cells: int, block_size: int | None) -> tuple[int, int, Callable[..., Any]]:
-        """The cells per block, how many calls may run together, and the compiled call.
-
-        XLA orders a sum by the shapes around it. So that a cell's bits are the same everywhere, the block
-        depends on the function and the grid, but not on the number of cores, devices or hosts.
-        """
-        device, devices = jax.local_devices()[0], jax.local_device_count()
-        largest = _largest_array(self.jaxpr.jaxpr)
-        if device.platform == "cpu":
-            block = _power_of_two(min(CPU_BLOCK, CPU_ARRAY_BYTES // largest, cells // CPU_BLOCKS))
-            budget, calls = HOST_BYTES, max(_cores() // devices, 1)
-        else:
-            block = min(cells, _power_of_two(min(DEVICE_BLOCK, DEVICE_ARRAY_BYTES // largest)))
-            # A second call is queued while the first one's output travels to the host.
-            budget, calls = int(DEVICE_SHARE * device.memory_stats()["bytes_limit"]), 2
-        block = min(block_size or block, cells)
+        """The cells per block, how many calls may run together, and the compiled call."""
+        budget, calls = capacity(self.jaxpr.jaxpr)
+        block = min(block_size or default_block(self.jaxpr.jaxpr, cells), cells)
         while True:
             compiled = self._compile(block)
             memory = compiled.memory_analysis()
             needed = max(memory.temp_size_in_bytes + memory.output_size_in_bytes, 1)
             if block_size or block == 1 or needed <= budget:
                 return block, max(min(calls, budget // needed), 1), compiled
-            block = _power_of_two(block * budget // needed)
+            block = power_of_two(block * budget // needed)
 
     def _compile(self, block: int) -> Any:
         if block in self._compiled:
@@ -84,10 +63,12 @@ class Program:
 
         def run(shared: list[Any], arguments: list[Any]) -> list[Any]:
             cell = functools.partial(jaxpr_as_fun(self.jaxpr), *shared)
-            if block > 1 and arguments:
-                return jax.vmap(cell)(*arguments)
-            # Without vmap a `cond` runs one branch, and a `while_loop` writes its buffers in place.
-            return [leaf[None] for leaf in cell(*(argument[0] for argument in arguments))]
+            if block == 1:
+                # Without vmap a `cond` runs one branch, and a `while_loop` writes its buffers in place.
+                return [leaf[None] for leaf in cell(*(argument[0] for argument in arguments))]
+            if may_deadlock(self.jaxpr.jaxpr, block):
+                return jax.lax.map(lambda row: cell(*row), arguments)
+            return jax.vmap(cell)(*arguments)
 
         devices = jax.local_device_count()
         if devices > 1:
@@ -118,7 +99,7 @@ def on_devices(arrays: list[Any]) -> list[Any]:
     return jax.device_put(arrays, _sharding())
 
 
-_cached = functools.lru_cache(maxsize=128)(Program)
+_cached: Callable[..., Program] = functools.lru_cache(maxsize=128)(Program)
 
 
 def _is_input(leaf: Any) -> bool:
@@ -145,17 +126,3 @@ def _sharding(*axes: str) -> jax.sharding.Sharding:
     if jax.local_device_count() == 1:
         return jax.sharding.SingleDeviceSharding(jax.local_devices()[0])
     return NamedSharding(_mesh(), PartitionSpec(*axes))
-
-
-def _largest_array(jaxpr: Any) -> int:
-    """The bytes of the largest array that one cell computes, taking each entry as a double."""
-    sizes = [8 * math.prod(getattr(var.aval, "shape", ())) for step in jaxpr.eqns for var in step.outvars]
-    return max([8, *sizes, *map(_largest_array, subjaxprs(jaxpr))])
-
-
-def _power_of_two(most: int) -> int:
-    return 1 << (max(most, 1).bit_length() - 1)
-
-
-def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

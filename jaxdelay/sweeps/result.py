@@ -102,7 +102,10 @@ def judge(values: Any, shape: tuple[int, ...]) -> tuple[np.ndarray, np.ndarray]:
     cells = math.prod(shape)
     status, message = np.empty(cells, object), np.empty(cells, object)
     status[:], message[:] = OK, ""
-    for leaf in jax.tree.leaves(values):
+    # A design or a solution has its own verdict, and uses NaN for what does not apply.
+    for leaf in jax.tree.leaves(
+        values, is_leaf=lambda node: isinstance(getattr(node, "result", None), Result)
+    ):
         if eqx.is_inexact_array(leaf):
             failed = ~np.isfinite(leaf).reshape(cells, leaf.size // cells).all(axis=1)
             status[failed], message[failed] = NONFINITE, "The output holds NaN or infinity."

@@ -114,6 +114,10 @@ def test_a_dataframe_is_read_and_left_unchanged(frame):
     pd.testing.assert_frame_equal(frame, before)
 
 
+def test_integer_labels_of_a_dataframe_come_before_positions():
+    check(FRAME.set_axis([1, 2, 3, 4], axis=1), states=[2, 3], inputs=4, time=1)
+
+
 @pytest.mark.parametrize("name", ["log.xlsx", "log.mat", "log.npz"])
 def test_a_damaged_file_is_refused(tmp_path, name):
     (tmp_path / name).write_bytes(b"PK not what its name says" * 9)

@@ -65,6 +65,10 @@ def test_jitter_repeats_and_gaps_are_left_alone(times):
         "%y-%m-%d %H:%M:%S.%f",
         "%d-%b-%Y %H:%M:%S.%f",
         "%a %b %d, %Y %H:%M:%S.%f",
+        "%a %b %d %H:%M:%S.%f %Y",
+        "%Y%m%dT%H%M%S.%f",
+        "%Y%m%d%H%M%S.%f",
+        "%d days %H:%M:%S.%f",
         "%H:%M:%S.%f",
         "%I:%M:%S.%f %p",
         "%M:%S.%f",
@@ -139,6 +143,11 @@ def test_an_ambiguous_clock_asks_for_its_unit(times, stamps, message, unit, expe
 def test_dates_that_work_either_way_round_are_refused(times):
     with pytest.raises(jd.JaxdelayError, match=r"'01/02/2024'.*day or the month first"):
         times("Date", ["01/02/2024", "01/03/2024", "01/04/2024"])
+
+
+def test_a_time_that_cannot_be_read_is_shown(times):
+    with pytest.raises(jd.JaxdelayError, match="line 2: 'noon' in 'Time'"):
+        times("Time", ["noon", "later"])
 
 
 def test_a_row_counter_is_not_taken_for_seconds(times):

@@ -118,7 +118,8 @@ def test_a_file_without_names_is_read_by_position(read, title):
 
 
 def test_a_name_made_of_digits_comes_before_a_position(read):
-    np.testing.assert_array_equal(read("t,x,1,u\n" + body(), states="1").xs[:, 0], DATA[:, 2])
+    log = read("t,2,1,3\n" + body(), states="1", inputs="3")
+    np.testing.assert_array_equal(table(log), DATA[:, [0, 2, 3]])
 
 
 def test_an_exact_name_comes_before_another_letter_case(read):
@@ -138,6 +139,21 @@ def test_a_row_with_a_blank_cell_is_dropped_and_leaves_a_gap(read, blank, clock)
     np.testing.assert_allclose(table(log), np.delete(DATA, 5, axis=0), atol=1e-15)
 
 
+def test_a_short_row_between_spaces_is_dropped_and_not_shifted(read):
+    log = read(with_line(7, "0.10 2 3", SAVED["spaces"]), states="x1", inputs="x2")
+    np.testing.assert_array_equal(table(log), np.delete(DATA, 5, axis=0)[:, :3])
+
+
+def test_one_name_may_stand_over_a_date_and_a_time_between_spaces(read):
+    log = read("stamp x1 x2 u\n2024-03-04 10:00:00 1 2 3\n2024-03-04 10:00:02 4 5 6\n")
+    np.testing.assert_array_equal(table(log), [[0, 1, 2, 3], [2, 4, 5, 6]])
+
+
+def test_an_unused_column_that_stops_costs_no_rows(read):
+    rows = "".join(f"{k if k < 5 else ''},1,2,3\n" for k in range(100))
+    assert len(read(HEADER + rows, dt=1).ts) == 100
+
+
 def sparse(column, values):
     """The clean file with only `values[k]` written in row k of one column."""
     rows = [line.split(",") for line in body().split()]
@@ -149,6 +165,12 @@ def sparse(column, values):
 def test_an_input_written_only_when_it_changes_is_held(read):
     log = read(sparse(3, {0: 5, 7: 9, 30: 5}))
     np.testing.assert_array_equal(log.us[:, 0], [5] * 7 + [9] * 23 + [5] * 10)
+
+
+def test_frequent_switching_is_held_but_frequent_dropouts_are_not(read):
+    written = [k for k in range(ROWS) if k % 3 != 2]
+    assert len(read(sparse(3, {k: i % 2 for i, k in enumerate(written)})).ts) == ROWS
+    assert len(read(sparse(3, {k: np.sin(k / 5) for k in written})).ts) == len(written)
 
 
 def test_a_sparse_state_asks_whether_to_hold_or_drop(read):

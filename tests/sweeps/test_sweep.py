@@ -11,7 +11,7 @@ import pytest
 
 import jaxdelay as jd
 from jaxdelay.results import Status
-from jaxdelay.sweeps import program
+from jaxdelay.sweeps import blocks, program
 
 
 class Outcome(Status):
@@ -108,13 +108,13 @@ def test_a_function_that_never_works_raises_its_own_error():
 
 
 def test_the_block_shrinks_to_the_memory_that_the_compiled_program_needs(monkeypatch):
-    monkeypatch.setattr(program, "HOST_BYTES", 40_000)
+    monkeypatch.setattr(blocks, "HOST_BYTES", 40_000)
     traced, _ = program.trace(lambda x: jnp.sort(jnp.sin(x * jnp.arange(1000)))[7], {}, {"x": np.ones(1)})
     block, calls, compiled = traced.plan(100_000, None)
     assert block > 1 and calls * compiled.memory_analysis().temp_size_in_bytes <= 40_000
 
 
-@pytest.mark.skipif(program._cores() < 2, reason="needs two cores")
+@pytest.mark.skipif(blocks.cores() < 2, reason="needs two cores")
 def test_blocks_run_at_the_same_time_on_one_device():
     both = threading.Barrier(2, timeout=20)
 
@@ -122,6 +122,23 @@ def test_blocks_run_at_the_same_time_on_one_device():
         return x + jax.pure_callback(lambda _: 0.0 * both.wait(), x, x)
 
     assert jd.sweep(meet, {"x": [1.0, 2.0]}).ok.all()
+
+
+def test_factorisations_in_several_threads_finish():
+    def factorised(seed):
+        x = jax.random.normal(jax.random.key(seed), (24, 24))
+        return jnp.linalg.eigvalsh(x @ x.T)[-1] / jnp.linalg.svd(x, compute_uv=False)[0] ** 2
+
+    np.testing.assert_allclose(jd.sweep(factorised, {"seed": range(2048)}).values, 1)
+
+
+def test_a_design_is_judged_by_its_own_result():
+    def design(a):
+        return jd.lqr(jd.DelaySystem([[a]], [[a - 1]], tau=1.0, Ad=[[0.1]]), 1, 1, basis_size=3, throw=False)
+
+    result = jd.sweep(design, {"a": [2.0, 1.0]})
+    assert result.ok.tolist() == [True, False] and result.status[1] == result.values.result.name[1]
+    np.testing.assert_allclose(result.values.controller.K0[0], design(2.0).controller.K0)
 
 
 def test_the_frame_has_a_row_per_cell_and_a_column_per_entry():

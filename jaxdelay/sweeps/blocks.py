@@ -1,0 +1,88 @@
+"""How many cells run together, judged by the operations of one cell and by the machine."""
+
+import math
+import os
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+from jax.extend.core import subjaxprs
+
+# A CPU gains from a block of cells while its largest array fits a core's cache. An accelerator wants many.
+CPU_BLOCK, CPU_ARRAY_BYTES = 256, 2**20
+DEVICE_BLOCK, DEVICE_ARRAY_BYTES = 2**14, 2**30
+# The working memory of all running blocks together: on the host, and as a share of an accelerator's.
+HOST_BYTES, DEVICE_SHARE = 2**30, 0.5
+# A small grid is still cut into this many blocks, so that every core gets some.
+CPU_BLOCKS = 16
+
+LAPACK = {
+    "cholesky",
+    "eig",
+    "eigh",
+    "geqrf",
+    "geqp3",
+    "hessenberg",
+    "householder_product",
+    "lu",
+    "ormqr",
+    "qr",
+}
+LAPACK |= {"schur", "svd", "triangular_solve", "tridiagonal", "tridiagonal_solve"}
+# jaxlib splits a batch from 200,000 operations on, and a factorisation takes up to 25 n³ of them.
+UNSPLIT_WORK = 8000
+
+
+def default_block(jaxpr: Any, cells: int) -> int:
+    """The cells per block.
+
+    XLA orders a sum by the shapes around it. So that a cell's bits are the same everywhere, the block depends
+    on the function and the grid, but not on the number of cores, devices or hosts.
+    """
+    shapes = [getattr(var.aval, "shape", ()) for step in _steps(jaxpr) for var in step.outvars]
+    largest = 8 * max([1, *map(math.prod, shapes)])
+    if _on_cpu():
+        return power_of_two(min(CPU_BLOCK, CPU_ARRAY_BYTES // largest, cells // CPU_BLOCKS))
+    return power_of_two(min(DEVICE_BLOCK, DEVICE_ARRAY_BYTES // largest))
+
+
+def capacity(jaxpr: Any) -> tuple[int, int]:
+    """The bytes that running blocks may take on a device, and the most calls that may run together."""
+    devices = jax.local_devices()
+    if _on_cpu():
+        return HOST_BYTES, 1 if may_deadlock(jaxpr, 1) else max(cores() // len(devices), 1)
+    # A second call is queued while the first one's output travels to the host.
+    return int(DEVICE_SHARE * devices[0].memory_stats()["bytes_limit"]), 2
+
+
+def may_deadlock(jaxpr: Any, lanes: int) -> bool:
+    """Whether `vmap` over this many cells would hand a batch of matrices to XLA's threads.
+
+    Before JAX 0.12, the thread that splits such a batch waits for the others. When as many batches are in
+    progress as there are threads, they all wait for ever.
+    """
+    if not _on_cpu() or jax.__version_info__ >= (0, 12):
+        return False
+    shapes = (
+        var.aval.shape for step in _steps(jaxpr) if step.primitive.name in LAPACK for var in step.invars
+    )
+    batches = ((lanes * math.prod(shape[:-2]), max(shape[-2:])) for shape in shapes)
+    return any(batch > 1 and batch * size**3 > UNSPLIT_WORK for batch, size in batches)
+
+
+def power_of_two(most: int) -> int:
+    return 1 << (max(most, 1).bit_length() - 1)
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def _on_cpu() -> bool:
+    return jax.default_backend() == "cpu"
+
+
+def _steps(jaxpr: Any) -> Iterator[Any]:
+    yield from jaxpr.eqns
+    for inner in subjaxprs(jaxpr):
+        yield from _steps(inner)

@@ -1,4 +1,4 @@
-"""`read_log` beside the plain readers, on a clean CSV file. Pass a number of rows, by default 20,000."""
+"""`read_log` beside pandas alone, on a clean CSV file. Pass a number of rows, by default 20,000."""
 
 import io
 import sys
@@ -32,11 +32,12 @@ def peak_megabytes(function):
 
 
 def main(rows):
+    read_log = jd.read_log
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "log.csv")
         write(path, rows)
         readers = {
-            "read_log": lambda: jd.read_log(path, states=["x1", "x2"], inputs="u"),
+            "read_log": lambda: read_log(path, states=["x1", "x2"], inputs="u"),
             "pandas.read_csv": lambda: pd.read_csv(path),
         }
         timed = warm if rows < 10**6 else once

@@ -48,7 +48,7 @@ class Body:
             found = re.search(r"(?:line|row) (\d+)", str(error))
             line = f", near line {int(found[1]) + self.lines_above}," if found else ""
             raise JaxdelayError(
-                f"{self.path.name}{line} has too many values or an unclosed quote. Correct or delete that line."
+                f"{self.path.name}{line} has too many values or an unclosed quote. Correct or delete it."
             ) from None
 
     def _frames(self, as_text: Sequence[int]) -> Iterator[pd.DataFrame]:

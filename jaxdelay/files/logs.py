@@ -63,17 +63,19 @@ def read_log(
     rows, values = read_rows(table, x + u, clock)
     values, readings = np.hsplit(values, [len(x + u)])
     keep = complete_rows(table, x + u, values, len(x), blanks)
-    if clock is None:
-        ts = np.flatnonzero(keep) * np.asarray(dt, float)
-    else:
+    if clock is not None:
         keep &= _timed(table, clock.column, readings)
-        ts = clock.seconds(readings[keep])
-    step = _direction(table, ts, rows[keep])
+    if not keep.any():
+        raise JaxdelayError(f"No row of {table.source} has both a time and values. Check the time column.")
+    if not keep.all():
+        rows, values, readings = rows[keep], values[keep], readings[keep]
+    ts = np.flatnonzero(keep) * np.asarray(dt, float) if clock is None else clock.seconds(readings)
+    step = _direction(table, ts, rows)
     from_zero = clock is not None and (clock.first is not None or clock.origin)
     return Trajectory(
         ts[::step] - (ts[::step][0] if from_zero else 0),
-        np.ascontiguousarray(values[keep, : len(x)][::step]),
-        np.ascontiguousarray(values[keep, len(x) :][::step]),
+        np.ascontiguousarray(values[::step, : len(x)]),
+        np.ascontiguousarray(values[::step, len(x) :]),
         state_names=[table.name(column) for column in x],
         input_names=[table.name(column) for column in u],
     )

@@ -24,7 +24,8 @@ def read_rows(
     for frame in table.chunks(clock.text_columns if clock else []):
         read = [numbers(frame[column], table.decimal) for column in columns]
         read += [clock.read(frame)] if clock else []
-        values, words = (np.column_stack(part) for part in zip(*read, strict=True))
+        # Column by column in memory, which makes the tests along each row faster.
+        values, words = (np.vstack([array.T for array in part]).T for part in zip(*read, strict=True))
         worded, filled = words.any(axis=1), np.isfinite(values).any(axis=1)
         sound, note = filled & ~worded, worded & ~filled
         if guarded:
@@ -39,7 +40,7 @@ def read_rows(
             raise fault[1]
         notes += note.sum()
         places.append(rows[~note])
-        blocks.append(values[~note])
+        blocks.append(values[~note] if note.any() else values)
     rows = np.concatenate(places)
     end = int(np.searchsorted(rows, last, "right"))
     if len(rows) - end > min(FOOTER_ROWS, (end + 1) // 2):

@@ -122,7 +122,5 @@ def _mesh() -> Mesh:
     return Mesh(np.array(jax.local_devices()), ("cells",))
 
 
-def _sharding(*axes: str) -> jax.sharding.Sharding:
-    if jax.local_device_count() == 1:
-        return jax.sharding.SingleDeviceSharding(jax.local_devices()[0])
-    return NamedSharding(_mesh(), PartitionSpec(*axes))
+def _sharding(*axes: str) -> NamedSharding | None:
+    return NamedSharding(_mesh(), PartitionSpec(*axes)) if jax.local_device_count() > 1 else None

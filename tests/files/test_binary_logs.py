@@ -1,6 +1,6 @@
 import datetime
 
-import hdf5storage
+import h5py
 import numpy as np
 import openpyxl
 import pandas as pd
@@ -14,10 +14,32 @@ X = np.random.default_rng(0).normal(size=(12, 2)).round(6)
 U = np.arange(12) % 3
 FRAME = pd.DataFrame({"t": T, "x1": X[:, 0], "x2": X[:, 1], "u": U})
 START = datetime.datetime(2024, 3, 4, 23, 59, 59)
+
+
+def save_v73(path, variables):
+    """MATLAB's HDF5 layout: transposed matrices with their class, after a header of 512 bytes."""
+
+    def store(group, fields):
+        for name, value in fields.items():
+            if isinstance(value, dict):
+                kind = "struct"
+                store(group.create_group(name), value)
+            elif isinstance(value, str):
+                kind, group[name] = "char", np.array([[ord(letter)] for letter in value], np.uint16)
+            else:
+                kind, group[name] = "double", np.atleast_2d(value).T.astype(float)
+            group[name].attrs["MATLAB_class"] = np.bytes_(kind)
+
+    with h5py.File(path, "w", userblock_size=512) as file:
+        store(file, variables)
+    with path.open("r+b") as file:
+        file.write(b"MATLAB 7.3 MAT-file".ljust(124) + b"\0\2IM")
+
+
 WRITERS = {
     "log.npz": lambda path, variables: np.savez(path, **variables),
     "log.mat": scipy.io.savemat,
-    "v73.mat": lambda path, variables: hdf5storage.savemat(str(path), variables, store_python_metadata=False),
+    "v73.mat": save_v73,
 }
 
 

@@ -3,11 +3,12 @@
 from typing import Any
 
 import equinox as eqx
+import jax
 import numpy as np
 from jaxtyping import Array, Float
 
 from .. import checks
-from ..results import JaxdelayError
+from ..results import JaxdelayError, is_traced
 
 
 class DelaySystem(eqx.Module):
@@ -62,6 +63,20 @@ class DelaySystem(eqx.Module):
     def m(self) -> int:
         """The number of inputs."""
         return self.B.shape[-1]
+
+
+def require_plant(plant: Any) -> DelaySystem:
+    if not isinstance(plant, DelaySystem):
+        raise JaxdelayError(
+            f"plant must be a DelaySystem, but is a {type(plant).__name__}. Take `.plant` from a fit or an "
+            "example, and convert a python-control system with from_control."
+        )
+    return plant
+
+
+def on_host(tree: Any) -> Any:
+    """`tree` with its concrete arrays in NumPy, where small operations need no dispatch or compilation."""
+    return jax.tree.map(lambda y: np.asarray(y) if isinstance(y, jax.Array) and not is_traced(y) else y, tree)
 
 
 def _inputs(name: str, matrix: Any, rows: int) -> int:

@@ -1,119 +1,25 @@
 """The response of a linear time-delay plant, open loop or under feedback."""
 
-import math
 from typing import Any
 
 import equinox as eqx
-import jax
-import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
 from .. import checks
-from ..results import JaxdelayError, Result, Status, is_traced
+from ..results import JaxdelayError, is_traced
 from ..signals import Multisine, Signal
 from ..trajectory import Trajectory
-from .controller import Controller, as_controller
-from .plant import DelaySystem
-from .stepping.loop import Drive, Source, close_loop
-from .stepping.march import Schedule, march
-from .stepping.past import evaluate
-from .stepping.replay import differentiable
+from .controller import as_controller, require_fit
+from .plant import DelaySystem, on_host, require_plant
+from .sampled import SampledController
+from .stepping.drive import Computer, Drive
+from .stepping.loop import close_loop
+from .stepping.problem import Problem
+from .stepping.response import respond, room_for
+from .stepping.sources import Opaque, changes, source
 
-MOST_STEPS = 2**22
-
-
-class SimulationStatus(Status):
-    OK = 0
-    OUT_OF_STEPS = 1, "The simulation ran out of steps. Pass a larger max_steps."
-    NOT_FINITE = (
-        2,
-        "The simulation reached NaN or infinity. Check that the history, u and the disturbance are finite, "
-        "and shorten ts if the loop is unstable.",
-    )
-
-
-class Constant(eqx.Module):
-    value: Float[Array, " channels"]
-
-    def __call__(self, t: Any) -> Float[Array, " channels"]:
-        return self.value
-
-
-def _source(name: str, value: Any, ts: Any, origin: Any) -> Source:
-    channels = len(origin)
-    if not callable(value):
-        value = checks.real_array(name, value)
-        if name == "history" or value.size in (1, channels):
-            value = value.reshape(-1) if value.size == 1 else checks.shaped(name, value, (channels,))
-            return Source(Constant(value + np.zeros(channels)), ts[0], origin)
-        value = Signal(ts, checks.shaped(name, value, (len(ts), channels)))
-    if isinstance(value, Signal):
-        return Source(eqx.tree_at(lambda signal: signal.ts, value, value.ts - ts[0]), np.zeros(()), origin)
-    return Source(value, ts[0], origin)
-
-
-def _schedule(ts: Any, drive: Drive) -> Schedule:
-    functions = [source.function for source in (drive.history, drive.u, drive.disturbance)]
-    xp = checks.namespace(ts, [f.ts for f in functions if isinstance(f, Signal)])
-    jumps = [
-        xp.where((f.ts < 0) == (k == 0), f.ts, np.inf)
-        for k, f in enumerate(functions)
-        if isinstance(f, Signal)
-    ]
-    span = xp.maximum(ts[-1] - ts[0], 1e-200)
-    opaque = not all(isinstance(f, Constant | Signal | Multisine) for f in functions)
-    clocked = not all(isinstance(f, Constant | Signal) for f in functions)
-    jumps = xp.sort(xp.concatenate([np.zeros(0), *jumps]))
-    return Schedule(
-        xp.asarray(span), jumps, xp.asarray(span / 64 if opaque else np.inf), xp.asarray(clocked * abs(ts[0]))
-    )
-
-
-def _one_at_a_time(function: Any) -> Any:
-    closed = eqx.filter_closure_convert(function)
-    arrays, rest = eqx.partition(closed, eqx.is_array)
-    return jax.custom_batching.sequential_vmap(lambda arrays: eqx.combine(arrays, rest)())(
-        jax.lax.stop_gradient(arrays)
-    )
-
-
-@eqx.filter_jit
-def _march(
-    plant: DelaySystem, controller: Controller, drive: Drive, schedule: Schedule, capacity: int, terms: int
-) -> Any:
-    def run() -> Any:
-        state = march(close_loop(plant, controller), drive, schedule, capacity, terms)
-        mesh = jnp.where(jnp.arange(capacity + 1) <= state.count, state.past.mesh, jnp.inf)
-        reached = mesh[state.count]
-        result = Result.first(
-            (~state.finite, SimulationStatus.NOT_FINITE),
-            (reached < schedule.span, SimulationStatus.OUT_OF_STEPS),
-        )
-        return mesh, state.past.series, state.count, result
-
-    return _one_at_a_time(run)
-
-
-@eqx.filter_jit
-def _outputs(
-    plant: DelaySystem,
-    controller: Controller,
-    drive: Drive,
-    schedule: Schedule,
-    times: Array,
-    mesh: Array,
-    series: Array,
-    count: Array,
-    traced: bool,
-) -> Any:
-    if traced:
-        series = differentiable(
-            close_loop(plant, controller), drive, jax.lax.stop_gradient(schedule), mesh, series, count
-        )
-    y = evaluate(mesh, series, times, count)
-    xs = jnp.where(times[:, None] == 0, drive.x0, y[:, : plant.n]) + plant.x_op
-    return xs, y[:, y.shape[1] - plant.m :] + plant.u_op
+MOST_TICKS = 2**22
 
 
 def simulate(
@@ -125,34 +31,116 @@ def simulate(
     controller: Any = None,
     u: Any = None,
     disturbance: Any = None,
+    setpoint: Any = None,
     max_steps: int | None = None,
+    throw: bool = True,
 ) -> Trajectory:
-    """The plant's states and inputs at the times `ts`, starting from `history` at `ts[0]`."""
+    """The plant's states and total inputs at the times `ts`, to about ten digits of each channel's peak.
+
+    `u`, `disturbance` and `setpoint` may each be a constant, a function of t, a `Signal`, or an array with a
+    row for each time in `ts`, which is joined by straight lines.
+
+    Args:
+        history: The state for t <= ts[0]: a constant, a function of t or a `Signal`. Past inputs are at the
+            plant's `u_op`.
+        x0: The state at ts[0], where it differs from the end of the history.
+        controller: A static gain K with u = -K x, a `Controller` or a `SampledController`.
+        u: Adds to the feedback. Without a controller it is the whole input, and is `u_op` by default. A
+            sampled controller adds it at each tick, before clipping.
+        disturbance: Adds to x'.
+        setpoint: The state that the controller aims for, which is its `x_op` by default.
+        max_steps: Room for this many steps. Outside jit and vmap the room grows by itself.
+        throw: Whether a failure raises. Otherwise it gives NaN.
+    """
     checks.require_doubles("simulate")
     ts = checks.times(ts)
-    n, m = plant.n, plant.m
-    past = _source("history", history, ts, plant.x_op)
-    drive = Drive(
-        past,
-        past(np.zeros(1))[0] if x0 is None else checks.shaped("x0", x0, (n,)) - plant.x_op,
-        _source(
-            "u",
-            0.0 if u is None else u,
-            ts,
-            plant.u_op if controller is None and u is not None else np.zeros(m),
-        ),
-        _source("disturbance", 0.0 if disturbance is None else disturbance, ts, np.zeros(n)),
-    )
-    controller = as_controller(controller, plant)
-    schedule = _schedule(ts, drive)
-    terms = 16 if len(schedule.jumps) < 200 else 8
-    capacity = 2 ** math.ceil(math.log2(max_steps or 2048 + 8 * len(schedule.jumps)))
-    while True:
-        mesh, series, count, result = _march(plant, controller, drive, schedule, capacity, terms)
-        if is_traced(result) or result.code != SimulationStatus.OUT_OF_STEPS or capacity >= MOST_STEPS:
-            break
-        capacity *= 8
-    series = result.raise_if_failed(series)
-    traced = is_traced(plant, controller, drive, jax.eval_shape(lambda: 0)) or is_traced(result)
-    xs, us = _outputs(plant, controller, drive, schedule, ts - ts[0], mesh, series, count, traced)
-    return Trajectory(ts, xs, us)
+    problem = pose(plant, ts, history, x0, controller, u, disturbance, setpoint)
+    max_steps = None if max_steps is None else checks.count("max_steps", max_steps, 2**28)
+    times = ts - ts[0]
+    outputs, result = respond(problem, times, room_for(problem, len(ts), max_steps))
+    names = {name: getattr(controller, name, None) for name in ("state_names", "input_names")}
+    hold = _is_held(problem, times)
+    if throw:
+        return Trajectory(ts, *result.raise_if_failed(outputs), hold, **names)
+    blank = Trajectory(ts, *(np.zeros(y.shape) for y in outputs), hold, **names)
+    return eqx.tree_at(lambda data: (data.xs, data.us), blank, outputs)
+
+
+def pose(
+    plant: DelaySystem,
+    ts: Float[Array, " times"],
+    history: Any,
+    x0: Any,
+    controller: Any,
+    u: Any = None,
+    disturbance: Any = None,
+    setpoint: Any = None,
+) -> Problem:
+    """The arguments of `simulate`, checked and put in the integrator's terms."""
+    plant, controller = on_host((require_plant(plant), controller))
+    is_open, sampled = controller is None, isinstance(controller, SampledController)
+    if is_open and setpoint is not None:
+        raise JaxdelayError("A setpoint needs a controller to follow it. Pass one, or leave setpoint out.")
+    law = as_controller(None if sampled else controller, plant)
+    loop, steady = close_loop(plant, law)
+    rest = plant.u_op if is_open else np.zeros(plant.m)
+
+    past, rough = source("history", history, ts, plant.x_op)
+    given = {"u": rest if u is None else u, "disturbance": disturbance, "setpoint": setpoint}
+    origins = {"u": rest, "disturbance": np.zeros(plant.n), "setpoint": law.x_op}
+    found = {
+        name: source(name, value, ts, origins[name]) for name, value in given.items() if value is not None
+    }
+    sources = dict.fromkeys(given) | {name: pair[0] for name, pair in found.items()}
+    later = [pair[1] for name, pair in found.items() if name == "disturbance" or not sampled]
+
+    xp = checks.namespace(ts, rough, later)
+    span = xp.maximum(ts[-1] - ts[0], 1e-200)
+    computer = reference = None
+    if sampled:
+        require_fit(controller.feedforward.shape, plant)
+        computer = Computer(controller, _ticks(ts, controller.dt))
+        # A last short step takes in a tick at the very end.
+        later, span = [*later, computer.ticks], span + 1e-6 * controller.dt
+    elif setpoint is not None:
+        blank = np.zeros((len(law.integral), plant.n))
+        reference = -steady @ checks.namespace(law).vstack([np.eye(plant.n), blank, law.feedforward])
+    jumps = [xp.where(rough < 0, rough, np.inf), *(xp.where((0 < t) & (t < span), t, np.inf) for t in later)]
+    x0 = None if x0 is None else checks.shaped("x0", x0, (plant.n,))
+    drive = Drive(past, x0, **sources, reference=reference, computer=computer, u_op=plant.u_op, open=is_open)
+    return Problem(loop, drive, xp.asarray(span), xp.sort(xp.concatenate(jumps)))
+
+
+def _ticks(ts: Float[Array, " times"], dt: float) -> Float[np.ndarray, " ticks"]:
+    """The controller's times since the start. Those within rounding of an output are moved onto it."""
+    if is_traced(ts):
+        raise JaxdelayError("A sampled controller needs concrete ts, which set the number of its ticks.")
+    times, slack = ts - ts[0], 1e-9 * dt + 4 * np.spacing(np.abs(ts).max())
+    if times[-1] / dt > MOST_TICKS:
+        raise JaxdelayError(
+            f"The controller would tick {times[-1] / dt:.1e} times, and the limit is {MOST_TICKS:,}. Shorten "
+            "ts or sample more slowly."
+        )
+    ticks = dt * np.arange(int((times[-1] + slack) / dt) + 1)
+    nearest = times[np.minimum(np.searchsorted(times, ticks - slack), len(times) - 1)]
+    return np.where(np.abs(nearest - ticks) <= slack, nearest, ticks)
+
+
+def _is_held(problem: Problem, times: Float[Array, " times"]) -> bool | None:
+    """True if the total input changes only at `times`, False if it never jumps, else None."""
+    drive, u = problem.drive, problem.drive.u.function
+    if drive.computer is not None:
+        jumps = drive.computer.ticks
+    elif any(isinstance(f, Opaque) for f in (u, drive.setpoint and drive.setpoint.function)):
+        return None
+    elif drive.setpoint and getattr(drive.setpoint.function, "hold", False):
+        return None
+    elif isinstance(u, Multisine) or (isinstance(u, Signal) and not u.hold):
+        return False
+    elif not drive.open:
+        return None if isinstance(u, Signal) else False
+    else:
+        jumps = changes(u) if isinstance(u, Signal) else np.zeros(0)
+    if is_traced(jumps, times):
+        return None
+    return bool(np.isin(jumps[(jumps > 0) & (jumps < times[-1])], times).all()) or None

@@ -1,5 +1,11 @@
-"""The method of steps: choose each step so that its series has converged, and land on the breakpoints."""
+"""The method of steps: choose each step so that its series has converged, and land on the breakpoints.
 
+A jump comes round again through each delay, as an echo that is smoother each time. Steps always end at a
+jump and at its first echo. They end at a later echo only after a step across it has failed, so the sums of
+the delays are never listed.
+"""
+
+from dataclasses import replace
 from typing import NamedTuple
 
 import jax
@@ -7,146 +13,141 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
-from .loop import Drive, Loop
 from .past import Past
-from .step import REACH, Step, advance
+from .problem import Problem, Size
+from .step import REACH, Outcome, Step, advance
 
-# Of a series' last two terms, against the largest value that their channel has had.
+# On the last two terms of a step's series, against the largest value that their channel has had.
 TOLERANCE = 1e-11
 _SMOOTH = 100
 
 
-class Schedule(NamedTuple):
-    """When to stop, and where steps must end. All times are measured from the start."""
+class Attempt(NamedTuple):
+    """Where the next step ends, and how many passes through a delay lie between that time and a jump."""
 
-    span: Float[Array, ""]
-    # Sorted times at which a signal or its slope may jump.
-    jumps: Float[Array, " jumps"]
-    # For functions that may hide anything: the longest step, and the size of the times that they are given.
-    longest: Float[Array, ""]
-    clock: Float[Array, ""]
+    end: Float[Array, ""]
+    passes: Int[Array, ""]
 
 
 class March(NamedTuple):
     past: Past
-    # How many delays each mesh point lies after a jump. Each pass through a delay smooths the jump.
     passes: Int[Array, " capacity+1"]
     count: Int[Array, ""]
     pointers: Int[Array, " lags"]
     next_jump: Int[Array, ""]
+    # The step that the error would allow.
     h: Float[Array, ""]
-    # Where the next attempt must end at the latest, after one that failed.
-    limit: Float[Array, ""]
-    scale: Float[Array, " d"]
+    attempt: Attempt
+    peak: Float[Array, " d"]
     finite: Bool[Array, ""]
 
 
-def resolution(loop: Loop, schedule: Schedule, t: Array) -> Array:
-    """The distance below which two times near t differ by rounding alone."""
-    lag = jnp.clip(loop.lags.max(), 1e-6 * schedule.span, schedule.span)
-    return 4 * np.finfo(float).eps * (schedule.clock + jnp.abs(t) + lag)
+def _echoes(problem: Problem, state: March) -> tuple[Float[Array, "lags reach"], Int[Array, "lags reach"]]:
+    """The times at which each lag brings round the next mesh points, and their passes."""
+    window = state.pointers[:, None] + np.arange(1, REACH + 1)
+    times = jnp.where(window <= state.count, state.past.mesh[window] + problem.loop.lags[:, None], jnp.inf)
+    return times, state.passes[window] + 1
 
 
-def _error(loop: Loop, state: March, series: Array, mismatch: Array, h: Array, tiny: Array) -> Array:
-    """The step's error in units of the tolerance."""
+def _is_read(problem: Problem, t: Array) -> Bool[Array, ""]:
+    """Whether y matters at t. Most of the history of a delay longer than the run does not."""
+    since = t + problem.reach + problem.resolution(t)
+    in_kernel = np.arange(1, len(since) + 1) >= len(problem.loop.A)
+    return (t >= 0) | ((since >= 0) & (in_kernel | (since < problem.span))).any()
+
+
+def _plan(problem: Problem, state: March, limit: Array) -> Attempt:
     t = state.past.mesh[state.count]
-    scale = jnp.maximum(state.scale, jnp.abs(series).sum(0))
-    E, gains = (t >= 0) * loop.E / h, jnp.abs(loop.A).sum(0)
-    damping = jnp.where(t >= 0, jnp.abs(jnp.diag(loop.A[0])), 1.0)
+    tiny = problem.resolution(t)
+    echoes, passes = _echoes(problem, state)
+    stops = [
+        jnp.where((passes == 1) | (np.arange(REACH) == REACH - 1), echoes, jnp.inf).ravel(),
+        jnp.where(t < 0, jnp.concatenate([-problem.reach, problem.span - problem.reach]), jnp.inf),
+        limit[None],
+    ]
+    stop = jnp.min(jnp.concatenate(stops), where=jnp.concatenate(stops) > t + tiny, initial=np.inf)
+    free = jnp.where(_is_read(problem, t), t + jnp.clip(state.h, 2 * tiny, problem.longest_step), jnp.inf)
+    # A given time is met exactly, and takes in the echoes that rounding leaves beside it.
+    jump = jnp.minimum(problem.jumps[state.next_jump], jnp.where(t < 0, 0.0, problem.span))
+    end = jnp.minimum(free, stop)
+    echo = jnp.where(jnp.abs(echoes - end) <= tiny, passes, _SMOOTH).min()
+    return Attempt(jnp.where(end + tiny >= jump, jump, end), jnp.where(end + tiny >= jump, 0, echo))
+
+
+def _error(problem: Problem, outcome: Outcome, peak: Array, t: Array, h: Array) -> Float[Array, ""]:
+    """The step's error in units of the tolerance."""
+    loop, series, running = problem.loop, outcome.series[:, : len(peak)], t >= 0
+    E, damping = running * loop.E / h, jnp.where(running, jnp.abs(jnp.diag(loop.A[0])), 1.0)
+    sums = jnp.abs(loop.A).sum(0) @ peak + jnp.abs(loop.offset)
     if loop.near:
-        widths = loop.lags[loop.far] - loop.lags[np.array(loop.near)]
-        gains = gains.at[-loop.K.shape[2] :].add(jnp.tensordot(widths, jnp.abs(loop.K).sum(1), 1))
+        sums = sums.at[-loop.m :].add(loop.widths @ (jnp.abs(loop.K).sum(1) @ peak))
     # A channel cannot be known better than the rounding of the terms that make it up, or of time itself.
-    terms = (t >= 0) * (gains @ scale + jnp.abs(loop.offset)) / (E + damping)
-    allowed = TOLERANCE * (scale + 1e-3 * terms + 1e-15 * scale.max()) + tiny / h * jnp.abs(series[1:]).sum(0)
-    # A jump beyond the outer nodes acts for a hundredth of the step at most.
-    missed = 0.1 * jnp.abs(mismatch).max(0) / (10 * E + damping)
+    allowed = TOLERANCE * (peak + 1e-3 * running * sums / (E + damping) + 1e-15 * peak.max())
+    allowed += problem.resolution(t) / h * jnp.abs(series[1:]).sum(0)
+    # A jump beyond the outer nodes acts for a hundredth of the step.
+    missed = jnp.abs(outcome.mismatch).max(0) / (100 * E + 10 * damping)
     return (jnp.maximum(jnp.abs(series[-2:]).max(0), missed) / (allowed + 1e-300)).max()
 
 
-def _is_read(loop: Loop, schedule: Schedule, t: Array, tiny: Array) -> Array:
-    """Whether anything reads y at t. Most of the history of a delay longer than the run goes unread."""
-    since = t + loop.lags + tiny
-    return ((since >= 0) & ((since < schedule.span) | (np.arange(len(since)) >= len(loop.A)))).any()
-
-
-def _attempt(loop: Loop, drive: Drive, schedule: Schedule, state: March) -> March:
-    i, mesh = state.count, state.past.mesh
-    t = mesh[i]
-    tiny = resolution(loop, schedule, t)
-    matters = (t >= 0) | _is_read(loop, schedule, t, tiny)
-
-    # The mesh points that the delays bring round next. A lag that has not reached the mesh waits for point 0.
-    window = state.pointers[:, None] + np.arange(1, REACH + 1)
-    echoes = jnp.where(window <= i, mesh[window] + loop.lags[:, None], jnp.inf)
-    passes = state.passes[window] + 1
-    fixed = jnp.minimum(schedule.jumps[state.next_jump], jnp.where(t < 0, 0.0, schedule.span))
-    unread = jnp.concatenate([-loop.lags, schedule.span - loop.lags])
-    forced = jnp.where((passes == 1) | (np.arange(REACH) == REACH - 1), echoes, jnp.inf).reshape(-1)
-    forced = jnp.concatenate([forced, jnp.where(t < 0, unread, jnp.inf), state.limit[None]])
-    end = jnp.where(matters, t + jnp.clip(state.h, 2 * tiny, schedule.longest), jnp.inf)
-    end = jnp.minimum(end, jnp.where(forced > t + tiny, forced, jnp.inf).min())
-    end = jnp.where(end + tiny >= fixed, fixed, end)
-    h = end - t
-
-    past = Past(mesh.at[i + 1].set(end), state.past.series, state.past.tree)
-    past, series, mismatch = advance(loop, drive, past, Step(i, state.pointers, tiny))
-    error = matters * _error(loop, state._replace(past=past), series, mismatch, h, tiny)
-    shortest = h <= 4 * tiny
-    accept = (error <= 1) | shortest
-    factor = jnp.where(error < 1e-3, 8.0, jnp.maximum(0.85 * error ** (-1 / (len(series) - 2)), 0.2))
-    factor = jnp.where(jnp.isnan(factor), 0.2, factor)
+def _try(problem: Problem, state: March) -> March:
+    # XLA updates a buffer in place only if its reads follow the write, so each attempt is planned ahead.
+    i, end = state.count, state.attempt.end
+    past = replace(state.past, mesh=state.past.mesh.at[i + 1].set(end))
+    state = state._replace(past=past, passes=state.passes.at[i + 1].set(state.attempt.passes))
+    t = past.mesh[i]
+    h, tiny, matters = end - t, problem.resolution(t), _is_read(problem, t)
+    past, outcome = advance(problem.loop, problem.drive, past, Step(i, state.pointers, tiny))
+    series = jnp.where(matters, outcome.series, 0.0)
+    peak = jnp.maximum(state.peak, jnp.abs(series).sum(0)[: len(state.peak)])
+    error = jnp.where(matters, jnp.nan_to_num(_error(problem, outcome, peak, t, h), nan=np.inf), 0.0)
+    # The shortest step carries the march over a jump that nobody declared.
+    accept = (error <= 1) | (h <= 4 * tiny)
 
     # After a failure, try ending at the roughest echo inside the step before trying a shorter step.
-    rough = jnp.where((echoes > t + tiny) & (echoes < end - tiny), passes, _SMOOTH)
-    cut = ~accept & (rough.min() < len(series))
-    limit = jnp.where(cut & (rough == rough.min()), echoes, jnp.inf).min()
-    here = jnp.where(jnp.abs(echoes - end) <= tiny, passes, _SMOOTH).min()
-    here = jnp.where((end == fixed) | (error > 1), 0, here)
-    # Rounding may leave several jumps within one resolution of each other.
-    skip = jnp.where(end < 0, jnp.minimum(end + tiny, 0.0), end + tiny)
-    upcoming = schedule.jumps[state.next_jump + np.arange(REACH)]
-    reached = (window <= i + 1) & (past.mesh[window] + loop.lags[:, None] <= end + tiny)
-    return March(
-        past=past.store(i, series, accept),
-        passes=state.passes.at[i + 1].set(here),
-        count=i + accept,
-        pointers=state.pointers + accept * reached.sum(1),
-        next_jump=state.next_jump + (upcoming <= jnp.where(accept, skip, t)).sum(),
-        h=jnp.where(
-            cut,
-            state.h,
-            jnp.where(
-                accept & (factor > 1),
-                jnp.maximum(jnp.minimum(state.h, 1e3 * schedule.span), h * factor),
-                h * factor,
-            ),
-        ),
-        limit=limit,
-        scale=jnp.where(accept & matters, jnp.maximum(state.scale, jnp.abs(series).sum(0)), state.scale),
+    echoes, passes = _echoes(problem, state)
+    passes = jnp.where((echoes > t + tiny) & (echoes < end - tiny), passes, _SMOOTH)
+    cut = ~accept & (passes.min() < len(series))
+    limit = jnp.where(cut & (passes == passes.min()), echoes, jnp.inf).min()
+    factor = jnp.where(error < 1e-3, 8.0, jnp.maximum(0.85 * error ** (-1 / (len(series) - 2)), 0.2))
+    # A step that a breakpoint cut short says nothing against a longer one.
+    allowed = jnp.where(accept & (factor > 1), jnp.maximum(state.h, h * factor), h * factor)
+
+    state = state._replace(past=past.store(i, series, outcome.row, accept), count=i + accept)
+    now = jnp.where(accept, end, t)
+    state = state._replace(
+        pointers=state.pointers + accept * (_echoes(problem, state)[0] <= end + tiny).sum(1),
+        next_jump=_first_after(problem.jumps, state.next_jump, now),
+        h=jnp.where(cut, state.h, allowed),
+        peak=jnp.where(accept, peak, state.peak),
         finite=jnp.isfinite(series).all() | ~accept,
     )
+    return state._replace(attempt=_plan(problem, state, limit))
 
 
-def march(loop: Loop, drive: Drive, schedule: Schedule, capacity: int, terms: int) -> March:
-    """Steps from the start of the history to `schedule.span`, or until `capacity` of them are stored."""
-    first, d = -loop.lags.max(), len(loop.offset)
-    mesh = jnp.full(capacity + 1, jnp.inf).at[0].set(first)
-    jumps = jnp.append(schedule.jumps, jnp.inf)
-    schedule = schedule._replace(jumps=jumps)
+def _first_after(jumps: Array, index: Array, t: Array) -> Array:
+    return jax.lax.while_loop(lambda k: jumps[k] <= t, lambda k: k + 1, index)
+
+
+def march(problem: Problem, size: Size) -> tuple[Past, Int[Array, ""], Bool[Array, ""]]:
+    """(past, steps taken, all finite) from the start of the history to `span`, or as far as there is room."""
+    first, zero = -problem.reach.max(), jnp.zeros((), int)
+    problem = replace(problem, jumps=jnp.append(problem.jumps, jnp.inf))
     start = March(
-        past=Past.empty(mesh, terms, loop.K.shape[1], d),
-        passes=jnp.full(capacity + 1, _SMOOTH),
-        count=jnp.array(0),
-        pointers=jnp.zeros(len(loop.lags), int),
-        next_jump=jnp.searchsorted(jumps, first, side="right").astype(int),
-        h=schedule.span,
-        limit=jnp.array(jnp.inf),
-        scale=jnp.zeros(d),
+        past=problem.empty_past(jnp.full(size.capacity + 1, jnp.inf).at[0].set(first), size.terms),
+        passes=jnp.full(size.capacity + 1, _SMOOTH, int),
+        count=zero,
+        pointers=jnp.zeros(len(problem.loop.lags), int),
+        next_jump=(problem.jumps <= first).sum(),
+        h=problem.span,
+        attempt=Attempt(first, zero),
+        peak=jnp.zeros(len(problem.loop.offset)),
         finite=jnp.array(True),
     )
 
     def going(state: March) -> Array:
-        return (state.past.mesh[state.count] < schedule.span) & (state.count < capacity) & state.finite
+        return (state.past.mesh[state.count] < problem.span) & (state.count < size.capacity) & state.finite
 
-    return jax.lax.while_loop(going, lambda state: _attempt(loop, drive, schedule, state), start)
+    start = start._replace(attempt=_plan(problem, start, jnp.array(np.inf)))
+    last = jax.lax.while_loop(going, lambda state: _try(problem, state), start)
+    mesh = jnp.where(jnp.arange(size.capacity + 1) <= last.count, last.past.mesh, jnp.inf)
+    return replace(last.past, mesh=mesh), last.count, last.finite

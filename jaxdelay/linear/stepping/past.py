@@ -4,7 +4,8 @@ A controller's integral may span thousands of steps. Updating it by its differen
 summing it afresh costs a term for each step. The tree gives it exactly from two blocks on each level.
 """
 
-from typing import Any
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
@@ -15,73 +16,74 @@ from jaxtyping import Array, Float, Int
 from ..basis import gauss, legendre
 
 
-def read(buffer: Array, index: Int[Array, "..."]) -> tuple[Array, Array]:
-    """`buffer` and `buffer[index]`. Use the returned buffer from then on.
+class Row(NamedTuple):
+    """What to add to one row of a sampled controller's log."""
 
-    The transpose of a plain gather makes a whole buffer of zeros at each step, so that gradients take
-    quadratic time. Written as a linear solve, the gather gets a transpose that adds in place.
-    """
-    return jax.lax.custom_linear_solve(
-        lambda pair: (pair[0], pair[1] - pair[0][index]),
-        (buffer, jnp.zeros(index.shape + buffer.shape[1:])),
-        solve=lambda _, pair: (pair[0], pair[1] + pair[0][index]),
-        transpose_solve=lambda _, pair: (pair[0].at[index].add(pair[1]), pair[1]),
-    )
+    number: Int[Array, ""]
+    values: Float[Array, " n+2*m"]
 
 
 class Past(eqx.Module):
-    """Step i runs from `mesh[i]` to `mesh[i + 1]`, and `series[i]` is y on it.
+    """Step i runs from `mesh[i]` to `mesh[i + 1]`, and `series[i]` is y on it, followed by the feedback.
 
     Block `(capacity + i) >> level` of `tree` covers the 2**level steps around step i. It holds masses at
-    its Gauss nodes, which integrate y against any polynomial of the kernels' degree.
+    its Gauss nodes, which integrate y against any polynomial of the kernels' degree. Each row of a buffer is
+    written once, so the final buffers hold all that any step read.
     """
 
     mesh: Float[Array, " capacity+1"]
-    series: Float[Array, "capacity terms d"]
-    tree: Float[Array, "2*capacity size d"]
+    series: Float[Array, "capacity terms d+m"]
+    tree: Float[Array, "2*capacity size d"] | None
+    log: Float[Array, "rows n+2*m"] | None
+    # Reverse mode needs loops of fixed length, and reads whose transposes add in place.
+    reversible: bool = eqx.field(static=True, default=False)
 
-    @classmethod
-    def empty(cls, mesh: Array, terms: int, size: int, d: int) -> "Past":
-        capacity = len(mesh) - 1
-        return cls(mesh, jnp.zeros((capacity, terms, d)), jnp.zeros((2 * capacity, size, d)))
+    def read(self, name: str, index: Int[Array, "..."]) -> tuple["Past", Array]:
+        """The past to use from now on, and rows of one of its buffers."""
+        if not self.reversible:
+            return self, getattr(self, name)[index]
+        buffer, rows = _gather(getattr(self, name), index)
+        return replace(self, **{name: buffer}), rows
 
-    @property
-    def depth(self) -> int:
-        return len(self.series).bit_length() - 1
+    def store(self, i: Array, series: Float[Array, "terms d+m"], row: Row | None, keep: Any = True) -> "Past":
+        """Add step i if `keep`."""
+        series = jnp.where(keep, series, 0.0)
+        past = replace(self, series=_add(self.series, i, series))
+        if self.log is not None and row is not None:
+            past = replace(past, log=_add(self.log, row.number, jnp.where(keep, row.values, 0.0)))
+        return past if self.tree is None else past._grow_tree(i, series, keep)
+
+    def _levels(self, needed: Array) -> Any:
+        return len(self.series).bit_length() - 1 if self.reversible else needed
 
     def _extent(self, block: Array, level: Any) -> tuple[Array, Array]:
         first = (block << level) - len(self.series)
         return self.mesh[first], self.mesh[first + (1 << level)]
 
-    def store(self, i: Array, series: Float[Array, "terms d"], keep: Array, levels: Any = None) -> "Past":
-        """Add step i, if `keep`, and the blocks that it completes, searching `levels` levels for them."""
-        capacity, size = len(self.series), self.tree.shape[1]
-        series = jnp.where(keep, series, 0.0)
-        stored = self.series.at[i].add(series)
-        if not size:
-            return Past(self.mesh, stored, self.tree)
+    def _grow_tree(self: Any, i: Array, series: Array, keep: Any) -> "Past":
+        """Add the leaf of step i, and the blocks that it completes."""
+        (_, size, d), leaf = self.tree.shape, len(self.series) + i
         nodes, weights = gauss(size)
         masses = weights[:, None] * legendre(nodes, size)
-        terms = min(size, len(series))
-        leaf = (self.mesh[i + 1] - self.mesh[i]) * masses[:, :terms] @ series[:terms]
-
-        def merge(level: Any, tree: Array) -> Array:
-            block = (capacity + i) >> (level + 1)
-            children = 2 * block + np.arange(2)
-            complete = keep & ((i + 1) % (2 << level) == 0)
-            lo, hi = self._extent(children, level)
-            split = jnp.where(complete, (hi[0] - lo[0]) / (hi[1] - lo[0]), 0.5)
-            points = jnp.stack([split * nodes, split + (1 - split) * nodes])
-            tree, halves = read(tree, children)
-            moments = jnp.einsum("hga,hgd->ad", legendre(points, size), halves)
-            return tree.at[block].add(complete * masses @ moments)
-
         completed = keep * jax.lax.population_count(i & ~(i + 1))
-        tree = self.tree.at[capacity + i].add(leaf)
-        return Past(self.mesh, stored, jax.lax.fori_loop(0, levels or completed, merge, tree))
+
+        def merge(level: Any, past: Any) -> Past:
+            block = leaf >> (level + 1)
+            children = 2 * block + np.arange(2)
+            lo, hi = self._extent(children, level)
+            split = jnp.where(level < completed, (hi[0] - lo[0]) / (hi[1] - lo[0]), 0.5)
+            points = jnp.stack([split * nodes, split + (1 - split) * nodes])
+            past, halves = past.read("tree", children)
+            moments = jnp.einsum("hga,hgd->ad", legendre(points, size), halves)
+            return replace(past, tree=_add(past.tree, block, (level < completed) * masses @ moments))
+
+        own = (self.mesh[i + 1] - self.mesh[i]) * masses[:, : len(series)] @ series[:size, :d]
+        return jax.lax.fori_loop(
+            0, self._levels(completed), merge, replace(self, tree=_add(self.tree, leaf, own))
+        )
 
     def moments(
-        self, first: Array, stop: Array, since: Array, t: Array, widths: Array, levels: Any = None
+        self: Any, first: Array, stop: Array, t: Array, since: Array, widths: Array
     ) -> tuple["Past", Float[Array, "*windows size d"]]:
         """The integrals of y over the steps `first` to `stop - 1` against each window's Legendre functions.
 
@@ -90,31 +92,47 @@ class Past(eqx.Module):
         capacity, size = len(self.series), self.tree.shape[1]
         nodes, _ = gauss(size)
 
-        def add_level(level: Any, carry: tuple[Array, Array]) -> tuple[Array, Array]:
-            tree, total = carry
+        def add_level(level: Any, carry: tuple[Past, Array]) -> tuple[Past, Array]:
             left, right = -(-(capacity + first) >> level), (capacity + stop) >> level
             blocks = jnp.stack([left, right - 1])
             used = (left < right) & (jnp.stack([left, right]) % 2 == 1)
-            lo, hi = (jnp.where(used, (end - t - since) / widths, 0.5) for end in self._extent(blocks, level))
+            lo, hi = (
+                (jnp.where(used, end - t, since) - since) / widths for end in self._extent(blocks, level)
+            )
             phi = legendre(lo[..., None] + (hi - lo)[..., None] * nodes, size)
             # Block 0 is never written, so it holds zeros.
-            tree, masses = read(tree, jnp.where(used, blocks, 0))
-            return tree, total + jnp.einsum("h...ga,h...gd->...ad", phi, masses)
+            past, masses = carry[0].read("tree", jnp.where(used, blocks, 0))
+            return past, carry[1] + jnp.einsum("h...ga,h...gd->...ad", phi, masses)
 
-        needed = 32 - jax.lax.clz(jnp.maximum(stop - first, 0).max().astype(jnp.int32))
-        start = self.tree, jnp.zeros(first.shape + self.tree.shape[1:])
-        tree, total = jax.lax.fori_loop(0, levels or needed, add_level, start)
-        return Past(self.mesh, self.series, tree), total
+        needed = 64 - jax.lax.clz(jnp.maximum(stop - first, 0).max())
+        start = self, jnp.zeros(first.shape + self.tree.shape[1:])
+        return jax.lax.fori_loop(0, self._levels(needed), add_level, start)
+
+
+def _add(buffer: Array, index: Int[Array, ""], row: Array) -> Array:
+    return buffer.at[index].add(row)
+
+
+@jax.custom_vjp
+def _gather(buffer: Array, index: Array) -> tuple[Array, Array]:
+    """The transpose of a plain gather makes a whole buffer of zeros, which would take quadratic time."""
+    return buffer, buffer[index]
+
+
+_gather.defvjp(
+    lambda buffer, index: ((buffer, buffer[index]), index), lambda index, d: (d[0].at[index].add(d[1]), None)
+)
 
 
 def evaluate(
     mesh: Array, series: Array, times: Float[Array, " times"], count: Array
 ) -> Float[Array, "times d"]:
     """The first `count` steps' series at `times`, by Clenshaw's recurrence, which compiles to one pass."""
-    i = jnp.minimum(jnp.searchsorted(mesh, times, side="right"), count) - 1
+    i = jnp.clip(jnp.searchsorted(mesh, times, side="right"), 1, count) - 1
     y = (2 * (times - mesh[i]) / (mesh[i + 1] - mesh[i]) - 1)[:, None]
+    rows = series[i]
     total = later = jnp.zeros(())
     for a in reversed(range(series.shape[1])):
-        term = np.sqrt(2 * a + 1) * series[i, a]
+        term = np.sqrt(2 * a + 1) * rows[:, a]
         total, later = term + (2 * a + 1) / (a + 1) * y * total - (a + 1) / (a + 2) * later, total
     return total

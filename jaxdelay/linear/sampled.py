@@ -1,0 +1,192 @@
+"""A controller for a computer that reads the state at fixed intervals and holds its output between them."""
+
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import numpy as np
+from jaxtyping import Array, Float
+
+from .. import checks
+from ..results import JaxdelayError, is_traced
+from .basis import Kernel, gauss
+from .controller import Controller
+from .plant import DelaySystem, on_host
+
+MOST_TAPS = 200_000
+
+
+class SampledState(NamedTuple):
+    """What the controller remembers: past states and applied inputs, newest first, and its integral term."""
+
+    xs: Float[Array, "x_taps-1 n"]
+    us: Float[Array, "u_taps m"]
+    bias: Float[Array, " m"]
+
+
+class SampledController(eqx.Module):
+    """At tick k, with the set point r and the input u_r = u_op + feedforward (r - x_op) that holds it,
+
+        u[k] = u_r - Σ_j x_taps[j] (x[k-j] - r) - Σ_j u_taps[j] (u[k-1-j] - u_r) - bias,
+
+    clipped to [low, high]. Then bias grows by dt Ki (x[k] - r)[integral], except where that would drive a
+    clipped input further past its limit. Make one with `Controller.sample`.
+    """
+
+    x_taps: Float[Array, "x_taps m n"]
+    u_taps: Float[Array, "u_taps m m"]
+    Ki: Float[Array, "m integrators"]
+    feedforward: Float[Array, "m n"]
+    x_op: Float[Array, " n"]
+    u_op: Float[Array, " m"]
+    low: Float[Array, " m"]
+    high: Float[Array, " m"]
+    plant: DelaySystem | None
+    dt: float = eqx.field(static=True)
+    integral: tuple[int, ...] = eqx.field(static=True)
+    state_names: tuple[str, ...] | None = eqx.field(static=True)
+    input_names: tuple[str, ...] | None = eqx.field(static=True)
+
+    @property
+    def names(self) -> tuple[tuple[str, ...], tuple[str, ...]]:
+        """The names of the states and the inputs, which are x[0], ... and u[0], ... where none were given."""
+        m, n = self.feedforward.shape
+        states, inputs = tuple(f"x[{i}]" for i in range(n)), tuple(f"u[{i}]" for i in range(m))
+        return self.state_names or states, self.input_names or inputs
+
+    def init(self, x: Any = None, u: Any = None) -> SampledState:
+        """The memory of a past spent at the state `x` under the input `u`, by default the operating point."""
+        x = self.x_op if x is None else checks.shaped("x", x, self.x_op.shape)
+        u = self.u_op if u is None else checks.shaped("u", u, self.u_op.shape)
+        return SampledState(
+            x + np.zeros((len(self.x_taps) - 1, 1)), u + np.zeros((len(self.u_taps), 1)), np.zeros(u.shape)
+        )
+
+    def step(
+        self, state: SampledState, x: Any, setpoint: Any = None, *, applied: Any = None, probe: Any = None
+    ) -> tuple[Float[Array, " m"], SampledState]:
+        """The input to hold until the next tick, and the new state, given the measured state `x`.
+
+        Args:
+            setpoint: The state to aim for, by default `x_op`.
+            applied: The input that acted since the last tick, if it was not the one returned then.
+            probe: Added to the input before it is clipped, to excite the plant.
+        """
+        xp = checks.namespace(self, state, x, setpoint, applied, probe)
+        x = checks.shaped("x", x, self.x_op.shape)
+        target = self.x_op if setpoint is None else checks.shaped("setpoint", setpoint, self.x_op.shape)
+        xs, us = xp.concatenate([x[None], state.xs]), state.us
+        if applied is not None:
+            us = xp.concatenate([checks.shaped("applied", applied, self.u_op.shape)[None], us[1:]])[: len(us)]
+        steady = self.u_op + self.feedforward @ (target - self.x_op)
+        wanted = (
+            steady - _apply(xp, self.x_taps, xs - target) - _apply(xp, self.u_taps, us - steady) - state.bias
+        )
+        if probe is not None:
+            wanted = wanted + checks.shaped("probe", probe, self.u_op.shape)
+        u = xp.clip(wanted, self.low, self.high)
+        change = self.dt * self.Ki @ (x - target)[np.array(self.integral, dtype=int)]
+        winding = ((wanted > self.high) & (change < 0)) | ((wanted < self.low) & (change > 0))
+        us = xp.concatenate([u[None], us])[: len(us)]
+        return u, SampledState(xs[:-1], us, state.bias + xp.where(winding, 0.0, change))
+
+    def decay_rate(self, plant: DelaySystem | None = None) -> float:
+        """The rate at which the slowest mode of the sampled loop dies away. It is negative if it grows.
+
+        The loop is closed around the continuous `plant`, by default the one that the controller came with,
+        and the limits play no part.
+        """
+        from .sampled_loop import decay_rate
+
+        return decay_rate(self, plant)
+
+    def is_stable(self, plant: DelaySystem | None = None) -> bool:
+        """Whether `decay_rate` is positive."""
+        return self.decay_rate(plant) > 0
+
+    def cost(
+        self, Q: Any, R: Any, history: Any, *, x0: Any = None, plant: DelaySystem | None = None
+    ) -> float:
+        """∫ x'Q x + u'R u dt of the continuous plant under this controller, limits included; inf if unstable."""
+        from .sampled_loop import sampled_cost
+
+        return sampled_cost(self, plant, Q, R, history, x0)
+
+
+def require_sampled(sampled: Any) -> SampledController:
+    if not isinstance(sampled, SampledController):
+        raise JaxdelayError(
+            f"Pass a sampled controller, controller.sample(dt), and not a {type(sampled).__name__}."
+        )
+    return on_host(sampled)
+
+
+def _apply(xp: Any, taps: Float[Array, "taps m channels"], values: Float[Array, "taps channels"]) -> Any:
+    return xp.einsum("jmc,jc->m", taps, values)
+
+
+def sample(controller: Controller, dt: Any, limits: Any) -> SampledController:
+    """Integrate the kernels exactly against states joined by straight lines and inputs that are held.
+
+    The input really is held, so its term is exact. A rule that only samples Ku can destabilise the loop.
+    """
+    dt = checks.real_array("dt", dt)
+    if is_traced(dt, controller.K1.basis, controller.Ku.basis):
+        raise JaxdelayError(
+            "dt and the controller's window set the number of taps, so they cannot be traced."
+        )
+    if dt.ndim or dt <= 0:
+        raise JaxdelayError(f"dt must be one positive number, but is {dt}.")
+    if controller.K0.ndim != 2 or not len(controller.K0):
+        raise JaxdelayError(
+            f"Only one controller with inputs can be sampled, but K0 has shape {controller.K0.shape}."
+        )
+    controller, xp = on_host(controller), checks.namespace(controller)
+    (recent, old), u_taps = _integrals(controller.K1, float(dt)), sum(_integrals(controller.Ku, float(dt)))
+    K0 = controller.K0[None]
+    x_taps = xp.concatenate([recent, 0 * K0]) + xp.concatenate([K0, old])
+    shared = "Ki", "feedforward", "x_op", "u_op", "plant", "integral", "state_names", "input_names"
+    fields = {name: getattr(controller, name) for name in shared}
+    low, high = _limits(limits, len(controller.u_op))
+    return SampledController(x_taps, u_taps, low=low, high=high, dt=float(dt), **fields)
+
+
+def _integrals(kernel: Kernel, dt: float) -> tuple[Array, Array]:
+    """For each interval of lags, the kernel's integrals against the hats at its recent and its old end."""
+    basis, xp = kernel.basis, checks.namespace(kernel)
+    span = float(basis.span)
+    if span / dt > MOST_TAPS:
+        raise JaxdelayError(
+            f"A window of {span:g} at dt = {dt:g} needs {span / dt:.1e} taps, and the limit is {MOST_TAPS:,}. "
+            "Sample more slowly."
+        )
+    count = int(np.ceil(span / dt * (1 - 1e-12)))
+    edges = np.union1d(dt * np.arange(max(count, 1)), np.minimum(basis.ends, span))
+    nodes, weights = gauss(basis.size // 2 + 1)
+    lags = edges[:-1, None] + np.diff(edges)[:, None] * nodes
+    interval = np.searchsorted(dt * np.arange(count), edges[:-1], side="right") - 1
+    share = lags / dt - interval[:, None]
+    moments = np.zeros((2, count, basis.dimension))
+    for k, weight in enumerate(weights):
+        phi = basis(-lags[:, k]) * (weight * np.diff(edges))[:, None]
+        np.add.at(moments, (slice(None), interval), np.stack([1 - share[:, k], share[:, k]])[..., None] * phi)
+    recent, old = xp.tensordot(moments, kernel.weights, 1)
+    return recent, old
+
+
+def _limits(limits: Any, m: int) -> tuple[Array, Array]:
+    sides = (None, None) if limits is None else limits
+    if not hasattr(sides, "__len__") or len(sides) != 2:
+        raise JaxdelayError(f"limits must be a pair (low, high), but is {limits!r}.")
+    low, high = (
+        checks.real_array("limits", default if side is None else side, finite=False)
+        for side, default in zip(sides, (-np.inf, np.inf), strict=True)
+    )
+    if not {low.shape, high.shape} <= {(), (1,), (m,)}:
+        raise JaxdelayError(
+            f"In limits = (low, high), each must be a number or a list of {m}, one for each input."
+        )
+    if not is_traced(low, high) and not (low < high).all():
+        raise JaxdelayError(
+            f"In limits = (low, high), low must lie below high, but they are {low} and {high}."
+        )
+    return low + np.zeros(m), high + np.zeros(m)

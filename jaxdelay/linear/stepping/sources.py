@@ -1,0 +1,133 @@
+"""Constants, samples and functions of time, in the one form that the integrator reads."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from ... import checks
+from ...results import JaxdelayError, is_traced
+from ...signals import Multisine, Signal, intercept
+
+_MOST_SPIKES = 1024
+
+
+@dataclass(frozen=True)
+class _Code:
+    """A traced function. Tracing the same function again, to the same text, reuses the compiled program."""
+
+    key: tuple[Any, ...]
+    jaxpr: Any = field(compare=False)
+    # Keeps alive the objects whose addresses are in the key.
+    function: Any = field(compare=False)
+
+
+class Opaque(eqx.Module):
+    """A user's function of t, with whatever it closed over as leaves. It may hide jumps and pulses."""
+
+    constants: list[Any]
+    code: _Code = eqx.field(static=True)
+
+    def __call__(self, t: Float[Array, ""]) -> Array:
+        return jax.core.eval_jaxpr(self.code.jaxpr, self.constants, t)[0]
+
+
+class Source(eqx.Module):
+    """An array, a `Signal` or a function, read at `start + t`, as a deviation from `origin`."""
+
+    function: Any
+    start: Any
+    origin: Any
+
+    def values(self, times: Float[Array, " times"]) -> Float[Array, "times channels"]:
+        function = self.function if callable(self.function) else lambda _: self.function
+        values = jax.vmap(lambda t: jnp.reshape(function(t), -1))(self.start + times)
+        return jnp.broadcast_to(values, (len(times), len(self.origin)))
+
+    def __call__(self, times: Float[Array, " times"]) -> Float[Array, "times channels"]:
+        return self.values(times) - self.origin
+
+    def spikes(self, times: Float[Array, " times"]) -> Float[Array, " spikes"]:
+        """Those of `times` at which an opaque function stands out, padded with infinity.
+
+        Steps end there, since a long step could pass over a short pulse without touching it.
+        """
+        if not isinstance(self.function, Opaque) or len(times) < 3:
+            return jnp.zeros(0)
+        bends = jnp.abs(jnp.diff(self.values(times), 2, axis=0))
+        sharp = (bends > 30 * bends.mean(0)).any(1)
+        (found,) = jnp.nonzero(sharp, size=min(len(sharp), _MOST_SPIKES), fill_value=len(sharp))
+        return times.at[1:-1].get().at[found].get(mode="fill", fill_value=np.inf)
+
+
+def source(name: str, value: Any, ts: Any, origin: Any) -> tuple[Source, Float[Array, " jumps"]]:
+    """The user's `value` as a source, and the times since `ts[0]` at which it is known to be rough."""
+    channels = len(origin)
+    if not callable(value):
+        value = checks.real_array(name, value)
+        if name == "history" or value.size in (1, channels):
+            _check_size(name, value.shape, channels)
+            return Source(value.reshape(-1), np.zeros(()), origin), np.zeros(0)
+        value = Signal(ts, checks.shaped(name, value, (len(ts), channels)))
+    if isinstance(value, Signal):
+        _check_size(name, value.values.shape[1:], channels)
+        # Shifting the samples, and not the times at which they are read, keeps a late start exact.
+        shifted = Signal(value.ts - ts[0], checks.real_array(name, value.values).astype(float), value.hold)
+        return Source(shifted, np.zeros(()), origin), changes(shifted)
+    if isinstance(value, Multisine):
+        _check_size(name, value.amplitudes.shape, channels)
+        return Source(value, ts[0], origin), np.zeros(0)
+    function, jumps = _trace(name, value, channels)
+    return Source(function, ts[0], origin), jumps - ts[0]
+
+
+def changes(signal: Signal) -> Float[Array, " jumps"]:
+    """The signal's sample times, with infinity for those at which a held value is only repeated."""
+    if is_traced(signal) or not signal.hold:
+        return signal.ts
+    values = np.reshape(signal.values, (len(signal.ts), -1))
+    return np.where(np.append(False, (values[1:] != values[:-1]).any(1)), signal.ts, np.inf)
+
+
+def _trace(name: str, function: Any, channels: int) -> tuple[Opaque, Float[np.ndarray, " jumps"]]:
+    """Trace afresh, so that a change in what the function closes over is never missed."""
+    jumps = [np.zeros(0)]
+
+    def notice(signal: Signal, t: Array) -> Array:
+        if not is_traced(signal.ts):
+            jumps.append(signal.ts)
+        return signal.piece(t)
+
+    try:
+        with intercept(notice):
+            closed = jax.make_jaxpr(lambda t: checks.real_array(name, function(t)))(np.zeros(()))
+    except jax.errors.JAXTypeError as error:
+        raise JaxdelayError(
+            f"{name} is a function that JAX cannot trace. Write it with jax.numpy (jnp.sin, and jnp.where in "
+            "place of `if`), or sample it and pass a Signal."
+        ) from error
+    except jax.errors.JAXIndexError as error:
+        raise JaxdelayError(
+            f"{name} indexes a list with the time. Pass a Signal, or use jnp.asarray."
+        ) from error
+    _check_size(name, closed.out_avals[0].shape, channels)
+    owners = [id(leaf) for leaf in jax.tree.leaves(function) if not eqx.is_array(leaf)]
+    code = _Code((str(closed.jaxpr), *owners), closed.jaxpr, function if not is_traced(function) else None)
+    return Opaque(
+        [
+            c if is_traced(c) else np.asarray(c) if not jnp.issubdtype(c.dtype, jax.dtypes.prng_key) else c
+            for c in closed.consts
+        ],
+        code,
+    ), np.concatenate(jumps)
+
+
+def _check_size(name: str, shape: tuple[int, ...], channels: int) -> None:
+    if [k for k in shape if k != 1] not in ([], [channels]):
+        raise JaxdelayError(
+            f"{name} must give {channels} values at each time, or one for all, but gives shape {shape}."
+        )

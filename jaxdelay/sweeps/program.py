@@ -2,14 +2,14 @@
 
 import functools
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import jaxpr_as_fun
+from jax.extend.core import Literal, jaxpr_as_fun
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from ..results import JaxdelayError
@@ -43,7 +43,11 @@ class Program:
     def digest(self) -> bytes:
         """A hash of the computation and its constants, whatever the blocks and the devices."""
         lowered = jax.jit(jaxpr_as_fun(self.jaxpr)).lower(*self.shared, *self.arguments)
-        return hashlib.sha256(lowered.as_text().encode()).digest()
+        digest = hashlib.sha256(lowered.as_text().encode())
+        # From JAX 0.12 on, the text holds only the shapes of large constants.
+        for constant in _constants(self.jaxpr):
+            digest.update(np.asarray(_numbers(constant)).tobytes())
+        return digest.digest()
 
     def plan(self, cells: int, block_size: int | None) -> tuple[int, int, Callable[..., Any]]:
         """The cells per block, how many calls may run together, and the compiled call."""
@@ -116,6 +120,15 @@ def is_key(array: Any) -> bool:
 
 def _numbers(array: Any) -> Any:
     return jax.random.key_data(array) if is_key(array) else array
+
+
+def _constants(jaxpr: Any) -> Iterator[Any]:
+    yield from getattr(jaxpr, "consts", ())
+    for step in jaxpr.eqns:
+        yield from (var.val for var in step.invars if isinstance(var, Literal))
+        for inner in jax.tree.leaves(step.params):
+            if hasattr(inner, "eqns"):
+                yield from _constants(inner)
 
 
 def _mesh() -> Mesh:

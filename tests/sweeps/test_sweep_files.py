@@ -78,7 +78,7 @@ def test_the_file_of_another_sweep_is_refused_and_kept(tmp_path, change):
         table = np.append(np.arange(5000.0), last)
 
         def function(x, data):
-            return factor * x + jnp.sum(x * table) + data.sum()
+            return factor * x + jax.jit(lambda x: jnp.sum(x * table))(x) + data.sum()
 
         return jd.sweep(function, {"x": xs}, shared={"data": np.array(data)}, path=tmp_path / "sweep.npz")
 

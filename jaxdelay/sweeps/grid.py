@@ -119,6 +119,9 @@ def _run(
     bar: tqdm,
 ) -> Cells:
     """Compute this host's unfinished blocks of a case, and return all of its cells. Hosts take turns."""
+    if jax.process_count() == 1 and not ledger.unfinished(case.cells).any():
+        bar.update(len(case.cells))
+        return case.cells
     block, calls, compiled = case.program.plan(len(case.cells), block_size)
     size = block * jax.local_device_count()
     hosts, shared = jax.process_count(), on_devices(case.arrays)

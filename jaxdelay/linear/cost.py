@@ -6,15 +6,15 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float
 
 from .. import checks
 from ..results import Result, Status
 from .controller import Controller, as_controller
-from .lifting import Lifting, lift
-from .matrix_equations import lyapunov, riccati
+from .lifting import Lifting
+from .matrix_equations import lyapunov, policy_value, riccati
 from .plant import DelaySystem
-from .resolution import Trial, refine
+from .resolution import Trial, live_model, refine
 from .value import ModelValue
 
 
@@ -22,8 +22,8 @@ class CostStatus(Status):
     SUCCESS = 0, "The cost converged."
     UNRESOLVED = (
         1,
-        "The cost did not converge as the basis grew, because the loop is very fast compared with its delays or "
-        "very large. Pass basis_size to accept an approximation; under jit, pass one that is large enough.",
+        "The cost did not converge as the basis grew: the loop is very large, or very fast compared with "
+        "its delays. Pass basis_size to accept an approximation. Under jit, pass one that is large enough.",
     )
 
 
@@ -52,8 +52,15 @@ def cost(
         x0: The state at t = 0, where it differs from the end of the history.
         basis_size: Legendre functions per piece of history. By default it grows until the cost converges.
     """
-    value, stable = _refined("cost", _evaluate, plant, controller, Q, R, basis_size)
+    value, stable = evaluate(plant, controller, Q, R, basis_size)
     return _finite_if(stable, value(history, x0=x0))
+
+
+def evaluate(
+    plant: DelaySystem, controller: Any, Q: Any, R: Any, basis_size: int | None = None
+) -> tuple[ModelValue, Bool[Array, ""]]:
+    """A controller's value functional, and whether the loop is stable, without which that means nothing."""
+    return _refined("cost", _evaluate, plant, controller, Q, R, basis_size)
 
 
 def excess(plant: DelaySystem, controller: Any, Q: Any, R: Any, *, basis_size: int | None = None) -> Excess:
@@ -80,25 +87,25 @@ def _finite_if(stable: Any, value: Any) -> Any:
 
 @jax.jit
 def _evaluate(plant: DelaySystem, law: Controller, Q: Any, R: Any, lifting: Lifting) -> Trial:
-    F, G = lift(plant, lifting)
-    K = lifting.gain(law)
-    P, stable = lyapunov(F - G @ K, jnp.pad(Q, (0, len(F) - len(Q))) + K.T @ R @ K)
+    (F, G), K = live_model(plant, lifting), lifting.gain(law)
+    P, stable = policy_value(F, G, jnp.pad(Q, (0, len(F) - len(Q))), R, K[:, lifting.live])
+    P = lifting.extend(P)
     return Trial((ModelValue(P, lifting, plant.x_op, plant, K, R), stable), P, stable)
 
 
 @jax.jit
 def _excess(plant: DelaySystem, law: Controller, Q: Any, R: Any, lifting: Lifting) -> Trial:
-    F, G = lift(plant, lifting)
-    K, (x, c, _, e) = lifting.gain(law), lifting.blocks
-    improve, rest = jnp.linalg.solve(R, G.T), slice(e.start)
-    best, found = riccati(F[rest, rest], G[rest] @ improve[:, rest], jnp.pad(Q, (0, e.start - len(Q))))
-    best = jnp.pad(best, (0, len(lifting.integral)))
+    F, G = live_model(plant, lifting)
+    K = lifting.gain(law)[:, lifting.live]
+    improve, k = jnp.linalg.solve(R, G.T), len(F) - len(lifting.integral)
+    best, found = riccati(F[:k, :k], G[:k] @ improve[:, :k], jnp.pad(Q, (0, k - len(Q))))
+    best = jnp.pad(best, (0, len(F) - k))
     # J - J* is the cost of the difference between the laws, so no digits cancel however small it is.
     difference = K - improve @ best
     extra, stable = lyapunov(F - G @ K, difference.T @ R @ difference)
-    constants = jnp.kron(jnp.append(1.0, lifting.x_basis.integrals)[:, None], np.eye(plant.n))
-    starts = (x, plant.B + plant.Bd.sum(0)), (slice(c.stop), constants)
-    ratios = (_ratio(*(jnp.vdot(z, P[k, k] @ z) for P in (extra, best))) for k, z in starts)
+    best, extra = lifting.extend(best), lifting.extend(extra)
+    kicks = jnp.pad(plant.B + plant.Bd.sum(0), ((0, len(best) - plant.n), (0, 0)))
+    ratios = (_ratio(jnp.vdot(z, extra @ z), jnp.vdot(z, best @ z)) for z in (kicks, lifting.constants))
     answer = Excess(*(jnp.where(stable, jnp.where(found, ratio, np.nan), np.inf) for ratio in ratios))
     return Trial(answer, best + extra, stable)
 

@@ -4,6 +4,7 @@ import functools
 from typing import Any
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
@@ -21,7 +22,8 @@ class Lifting(eqx.Module):
     """The layout z = [x; c; d; e].
 
     c[a] = ∫ φ_a(θ) x(t+θ) dθ over `x_basis`, d likewise for u over `u_basis` (each function's channels lie
-    together), and e holds the time integrals of the states listed in `integral`.
+    together), and e holds the time integrals of the states listed in `integral`. Nothing depends on
+    the past of the states listed in `unread`, so solvers can leave it out.
     """
 
     x_basis: Legendre
@@ -29,6 +31,7 @@ class Lifting(eqx.Module):
     n: int = eqx.field(static=True)
     m: int = eqx.field(static=True)
     integral: tuple[int, ...] = eqx.field(static=True, default=())
+    unread: tuple[int, ...] = eqx.field(static=True, default=())
 
     @property
     def blocks(self) -> tuple[slice, slice, slice, slice]:
@@ -40,6 +43,36 @@ class Lifting(eqx.Module):
     @property
     def dimension(self) -> int:
         return self.blocks[-1].stop
+
+    @property
+    def size(self) -> int:
+        """Legendre functions per piece, or zero without any history."""
+        return max(self.x_basis.size, self.u_basis.size)
+
+    @property
+    def live(self) -> np.ndarray:
+        """The indices of z without the unread histories."""
+        starts = self.n * np.arange(1, 1 + self.x_basis.dimension)
+        return np.delete(np.arange(self.dimension), np.add.outer(starts, np.array(self.unread, int)))
+
+    @property
+    def constants(self) -> Float[Array, "d n"]:
+        """z for each history that holds one state at 1, with past inputs and integrators at rest."""
+        z = jnp.kron(jnp.append(1.0, self.x_basis.integrals)[:, None], np.eye(self.n))
+        return jnp.pad(z, ((0, self.dimension - len(z)), (0, 0)))
+
+    def restrict(self, matrix: Float[Array, "d d"]) -> Float[Array, "live live"]:
+        return matrix[self.live][:, self.live] if self.unread else matrix
+
+    def extend(
+        self, matrix: Float[Array, "... live"], axes: tuple[int, ...] = (-2, -1)
+    ) -> Float[Array, "... d"]:
+        """`matrix` with zeros for the unread histories along `axes`."""
+        source = np.full(self.dimension, self.dimension)
+        source[self.live] = np.arange(len(self.live))
+        for axis in axes if self.unread else ():
+            matrix = jnp.take(matrix, source, axis, mode="fill", fill_value=0)
+        return matrix
 
     def kernels(self, matrix: Float[Array, "rows d"]) -> tuple[Kernel, Kernel]:
         """The kernels on past states and past inputs that `matrix @ z` applies."""
@@ -84,29 +117,33 @@ def _row(kernel: Kernel, basis: Legendre) -> Float[Array, "rows _"]:
 
 
 @functools.cache
-def _unit_transport(size: int, pieces: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def _unit_transport(size: int, pieces: int, active: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """On pieces of unit width, as rows over [y; c]: c', and the series and its slope at 0 and at each end."""
-    degree = np.arange(size + 1)
-    recent, old = legendre(np.array([1.0, 0.0]), size + 1)
+    degree = np.arange(active + 1)
+    recent, old = legendre(np.array([1.0, 0.0]), active + 1)
     flows, values, slopes = [], [np.eye(1, 1 + pieces * size)[0]], []
     for k in range(pieces):
-        own = np.eye(size, 1 + pieces * size, 1 + k * size)
-        series = np.vstack([own, (values[-1] - recent[:-1] @ own) / recent[-1]])
-        flows.append((derivative_matrix(size + 1).T @ series)[:-1])
+        used, idle = np.split(np.eye(size, 1 + pieces * size, 1 + k * size), [active])
+        series = np.vstack([used, (values[-1] - recent[:-1] @ used) / recent[-1]])
+        flows += [(derivative_matrix(active + 1).T @ series)[:-1], -idle]
         values.append(old @ series)
         slopes.append(degree * (degree + 1) * np.stack([recent, -old]) @ series)
     return np.vstack(flows), np.stack(values), np.stack([slopes[0][0], *(pair[1] for pair in slopes)])
 
 
 def transport(
-    basis: Legendre, lags: Float[Array, " lags"]
+    basis: Legendre, lags: Float[Array, " lags"], active: Any = None
 ) -> tuple[Float[Array, "a 1+a"], Float[Array, "lags 1+a"]]:
     """The tau method's model of one channel y: the rows over [y; c] that give c' and y(t - lags).
 
     Each piece's series gets one more term, which makes it equal to the piece's inflow at its recent end. Its
     outflow is read off the other end, and a lag that all but meets an end is read along the tangent there.
     """
-    flow, values, slopes = _unit_transport(basis.size, basis.pieces)
+    if active is None:
+        flow, values, slopes = _unit_transport(basis.size, basis.pieces, basis.size)
+    else:
+        every = [_unit_transport(basis.size, basis.pieces, size) for size in range(basis.size + 1)]
+        flow, values, slopes = jax.tree.map(lambda *tables: jnp.asarray(np.stack(tables))[active], *every)
     widths = jnp.asarray(basis.widths)
     columns = jnp.append(1.0, jnp.repeat(widths**-0.5, basis.size))
     ends = jnp.append(0.0, basis.ends)
@@ -116,17 +153,24 @@ def transport(
     return columns[1:, None] * flow * columns, reads * columns
 
 
-def lift(plant: DelaySystem, lifting: Lifting) -> tuple[Float[Array, "d d"], Float[Array, "d m"]]:
-    """(F, G) of the finite model z' = F z + G u. Each delay must be zero or the end of a piece."""
+def lift(
+    plant: DelaySystem, lifting: Lifting, active: tuple[Any, Any] = (None, None)
+) -> tuple[Float[Array, "d d"], Float[Array, "d m"]]:
+    """(F, G) of the finite model z' = F z + G u. Each delay must be zero or the end of a piece.
+
+    `active` holds basis sizes for x and u, which may be traced, up to the lifting's own. The model is then the
+    one at those sizes, padded with states that decay by themselves.
+    """
     n, m, size = lifting.n, lifting.m, lifting.dimension
     x, c, d, e = lifting.blocks
     u = slice(size, size + m)
     model = jnp.zeros((size, size + m)).at[x, x].set(plant.A).at[x, u].set(plant.B)
-    for basis, now, past, matrices in (lifting.x_basis, x, c, plant.Ad), (lifting.u_basis, u, d, plant.Bd):
+    channels = (lifting.x_basis, active[0], x, c, plant.Ad), (lifting.u_basis, active[1], u, d, plant.Bd)
+    for basis, used, now, past, matrices in channels:
         if not basis.size:
             model = model.at[x, now].add(matrices.sum(0))
             continue
-        flow, reads = transport(basis, plant.tau)
+        flow, reads = transport(basis, plant.tau, used)
         width = matrices.shape[-1]
         delayed = jnp.einsum("ka,kij->iaj", reads, matrices).reshape(n, reads.shape[1] * width)
         flow = jnp.kron(flow, np.eye(width))

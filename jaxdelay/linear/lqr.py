@@ -13,10 +13,10 @@ from .. import checks
 from ..results import Result, Status
 from .controller import Controller, as_controller
 from .design import Design, Iterates, Report
-from .lifting import Lifting, lift
-from .matrix_equations import lyapunov, riccati, riccati_solution
+from .lifting import Lifting
+from .matrix_equations import policy_value, riccati, riccati_solution
 from .plant import DelaySystem
-from .resolution import Trial, refine
+from .resolution import Trial, live_model, refine
 from .value import ModelValue, Value
 from .weights import integral_action, state_weight
 
@@ -27,13 +27,14 @@ class LqrStatus(Status):
     SUCCESS = 0, "The optimal controller was found."
     NOT_STABILISABLE = (
         1,
-        "The plant cannot be stabilised at a finite optimal cost: an unstable mode is out of the inputs' reach, "
-        "or Q does not weigh a mode on the imaginary axis. Check B, Bd and `integral`, or weigh every state.",
+        "The plant cannot be stabilised, or no stabilising law is optimal: an unstable mode is out of the "
+        "inputs' reach, or Q does not weigh a mode on the imaginary axis. Check B, Bd and `integral`, or "
+        "weigh every state.",
     )
     UNSTABLE_INITIAL = (
         2,
-        "The first gain (`initial`) does not stabilise the plant. Pass one that does, with u = -K x, or leave "
-        "it out to solve directly.",
+        "The first gain (`initial`) does not stabilise the plant. Pass a stabilising one, with u = -K x, or "
+        "leave it out to solve directly.",
     )
     ITERATION_STALLED = (
         3,
@@ -41,8 +42,8 @@ class LqrStatus(Status):
     )
     UNRESOLVED = (
         4,
-        "The answer did not converge as the basis grew, because the plant is very fast compared with its delays "
-        "or very large. Pass basis_size to accept an approximation; under jit, pass one that a plain call chose.",
+        "The answer did not converge as the basis grew: the plant is very large, or very fast compared with "
+        "its delays. Pass basis_size to accept an approximation. Under jit, pass one that is large enough.",
     )
 
 
@@ -123,7 +124,7 @@ def _with_error(design: Design, error: Any, unresolved: Any) -> Design:
 def _solve(
     plant: DelaySystem, Q: Any, R: Any, weight: Any, first: Controller | None, lifting: Lifting
 ) -> Trial:
-    F, G = lift(plant, lifting)
+    F, G = live_model(plant, lifting)
     improve = jnp.linalg.solve(R, G.T)
     S = G @ improve
     W = state_weight(F, S, Q, lifting.integral, weight)
@@ -132,7 +133,7 @@ def _solve(
         Ks, Ps, count = (improve @ P)[None], P[None], jnp.ones((), int)
         result = Result.first((~stable, LqrStatus.NOT_STABILISABLE))
     else:
-        fixed = jax.lax.stop_gradient((F, G, W, R, improve, lifting.gain(first)))
+        fixed = jax.lax.stop_gradient((F, G, W, R, improve, lifting.gain(first)[:, lifting.live]))
         Ks, Ps, count, stable, converged = _iterate(*fixed)
         P = riccati_solution(F, S, W, Ps[-1])
         result = Result.first(
@@ -140,14 +141,15 @@ def _solve(
             (~stable, LqrStatus.NOT_STABILISABLE),
             (~converged, LqrStatus.ITERATION_STALLED),
         )
-    K, bases = improve @ P, (lifting.x_basis, lifting.u_basis)
-    size, pieces = max(basis.size for basis in bases), max(basis.pieces for basis in bases)
+    K, Ks = (lifting.extend(gain, (-1,)) for gain in (improve @ P, Ks))
+    P, Ps = lifting.extend(P), lifting.extend(Ps)
+    pieces = max(lifting.x_basis.pieces, lifting.u_basis.pieces)
     design = Design(
         lifting.controller(K, x_op=plant.x_op, u_op=plant.u_op, plant=plant),
         ModelValue(P, lifting, plant.x_op, plant, K, R),
         ModelIterates(Ks, Ps, count, lifting, plant.x_op, plant.u_op, plant, R),
         result,
-        LqrReport(*(jnp.asarray(x) for x in (size, pieces, len(F), np.nan, count - 1))),
+        LqrReport(*(jnp.asarray(x) for x in (lifting.size, pieces, len(F), np.nan, count - 1))),
     )
     return Trial(design, P, stable)
 
@@ -164,7 +166,7 @@ def _iterate(
 
     def step(carry: Any) -> Any:
         Ks, Ps, i, _, _, K = carry
-        P, stable = lyapunov(F - G @ K, W + K.T @ R @ K)  # policy evaluation
+        P, stable = policy_value(F, G, W, R, K)  # policy evaluation
         better = improve @ P  # policy improvement
         # Convergence is quadratic, so a step this small in the value leaves only rounding errors.
         before, now = jnp.diag(Ps[i - 1]), jnp.diag(P)

@@ -3,6 +3,7 @@
 Each solver returns its solution and whether that is the stabilising one. Derivatives are implicit.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -18,6 +19,13 @@ _MOST_DOUBLINGS = 46
 _DECAYED = 1e-8
 _EXPLODED = 1e100
 _MOST_PASSES = 6
+
+
+def one_at_a_time(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`function`, which `vmap` loops over on a CPU. There LAPACK gains nothing from a batch, each member stops
+    when it is done, and two batched LAPACK calls at once can deadlock the thread pool of jaxlib 0.10."""
+    looped = jax.custom_batching.sequential_vmap(function)
+    return lambda *arrays: (looped if jax.default_backend() == "cpu" else function)(*arrays)
 
 
 def _double(step: Any, state: tuple[Square, ...]) -> tuple[Square, Float[Array, ""]]:
@@ -40,6 +48,7 @@ def _mean_rate(F: Square) -> Float[Array, ""]:
     return jnp.exp(jnp.log(jnp.abs(jnp.diag(jax.lax.linalg.lu(F)[0]))).mean())
 
 
+@one_at_a_time
 def _lyapunov(F: Square, W: Square) -> Solved:
     # Midway between the fastest and the slowest rate, a stiff F loses only half as many digits.
     slow = jnp.linalg.inv(F)
@@ -63,6 +72,13 @@ def lyapunov(F: Square, W: Square) -> Solved:
     )
 
 
+def policy_value(
+    F: Square, G: Float[Array, "d m"], W: Square, R: Float[Array, "m m"], K: Float[Array, "m d"]
+) -> Solved:
+    """The P for which z'P z is ∫ z'W z + u'R u dt along z' = F z + G u with u = -K z, if that is stable."""
+    return lyapunov(F - G @ K, W + K.T @ R @ K)
+
+
 def _riccati_pass(
     F: Square, S: Square, W: Square, shift: Float[Array, ""]
 ) -> tuple[Square, Float[Array, ""]]:
@@ -78,6 +94,7 @@ def _riccati_pass(
     return _double(step, start)
 
 
+@one_at_a_time
 def _riccati(F: Square, S: Square, W: Square) -> Solved:
     """Doubling, repeated on the remaining defect until that is at rounding level. One pass is usual."""
     # The factor keeps the shift off F's own eigenvalues, which equal the mean in textbook cases.
@@ -86,8 +103,8 @@ def _riccati(F: Square, S: Square, W: Square) -> Solved:
 
     def going(carry: Any) -> Any:
         count, _, _, error, size = carry
-        marginal = (size > _DECAYED) & (size < _EXPLODED)
-        return (count < _MOST_PASSES) & ~(error <= 3e-11) & ~marginal
+        curable = (size <= _DECAYED) | (~(size < _EXPLODED) & (jnp.trace(S) > 0))
+        return (count < _MOST_PASSES) & ~(error <= 3e-11) & curable
 
     def correct(carry: Any) -> Any:
         count, P, defect, _, _ = carry
@@ -102,7 +119,7 @@ def _riccati(F: Square, S: Square, W: Square) -> Solved:
 
     _, P, _, error, size = jax.lax.while_loop(going, correct, (0, jnp.zeros_like(W), W, np.inf, 0.0))
     # Rounding puts any mode within reach, at a price so high that P S P is all cancellation.
-    reached = 1e-13 * jnp.vdot(abs(P), abs(S) @ abs(P)) <= jnp.vdot(P, S @ P) + jnp.trace(W)
+    reached = 1e-13 * jnp.vdot(abs(P), abs(S) @ abs(P)) <= abs(jnp.vdot(P, S @ P)) + jnp.trace(W)
     return P, (size <= _DECAYED) & (error <= 1e-7) & reached
 
 

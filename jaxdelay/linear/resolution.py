@@ -17,7 +17,7 @@ from .plant import DelaySystem
 
 LARGEST_DIMENSION = 1600
 _LARGEST_SIZE = 512
-_MOST_LAGS_TO_CUT = 30
+_MOST_LAGS_TO_CUT = 6
 _CONVERGED = 1e-10
 _ACCEPTABLE = 1e-6
 _EMPTY = Legendre.empty()
@@ -45,7 +45,14 @@ def lifting_for(
     else:
         ends = _shared_ends(x_lags, u_lags, cut), _shared_ends(u_lags, x_lags, cut)
     x_basis, u_basis = (Legendre(own, size) if len(own) else _EMPTY for own in ends)
-    return Lifting(x_basis, u_basis, plant.n, plant.m, integral)
+    return Lifting(x_basis, u_basis, plant.n, plant.m, integral, _unread(plant, controller))
+
+
+def _unread(plant: DelaySystem, controller: Controller | None) -> tuple[int, ...]:
+    readers = [plant.Ad] if controller is None else [plant.Ad, controller.K1.weights]
+    if is_traced(readers):
+        return ()
+    return tuple(np.flatnonzero(sum(np.asarray(reader).any((0, 1)) for reader in readers) == 0).tolist())
 
 
 def _lags(tau: Float[Array, " delays"], matrices: Float[Array, "delays n _"], basis: Legendre | None) -> Any:
@@ -94,7 +101,7 @@ def _distinct(lags: Float[Array, " lags"], plant: DelaySystem) -> Float[Array, "
 
 def resized(lifting: Lifting, size: int) -> Lifting:
     x_basis, u_basis = (Legendre(b.ends, size) if b.size else b for b in (lifting.x_basis, lifting.u_basis))
-    return Lifting(x_basis, u_basis, lifting.n, lifting.m, lifting.integral)
+    return Lifting(x_basis, u_basis, lifting.n, lifting.m, lifting.integral, lifting.unread)
 
 
 def layout(lifting: Lifting) -> tuple[np.ndarray, np.ndarray]:
@@ -124,7 +131,7 @@ def refine(
     integral: tuple[int, ...],
     basis_size: int | None,
 ) -> tuple[Any, Any, Any]:
-    """(answer, its estimated relative error, whether that is too large) at `basis_size`, or once converged."""
+    """(answer, its estimated relative error, whether that is too large) at `basis_size` or converged."""
     if basis_size is not None:
         return solve(given_lifting(plant, controller, integral, basis_size)).answer, np.nan, False
     before = None
@@ -139,7 +146,7 @@ def refine(
         elif not stable and _has_unstable_root(*known((plant, controller, lifting))):
             return trial.answer, 0.0, False
         # Where more digits would take seconds, fewer will do.
-        elif error <= np.clip(_CONVERGED * (lifting.dimension / 100) ** 4, _CONVERGED, _ACCEPTABLE):
+        elif error <= np.clip(_CONVERGED * (len(lifting.live) / 100) ** 4, _CONVERGED, _ACCEPTABLE):
             break
     unresolved = ~(error <= _ACCEPTABLE)
     return trial.answer, error, unresolved & stable if is_traced(P) else unresolved
@@ -150,6 +157,14 @@ def given_lifting(
 ) -> Lifting:
     size = checks.count("basis_size", basis_size, _LARGEST_SIZE)
     return _affordable(lifting_for(plant, controller, size, integral))
+
+
+def largest_size(lifting: Lifting) -> int:
+    """The largest basis size that keeps this lifting within the limits, or zero if it has no history."""
+    fixed = lifting.n + len(lifting.integral)
+    if not lifting.size:
+        return 0
+    return min((LARGEST_DIMENSION - fixed) * lifting.size // (lifting.dimension - fixed), _LARGEST_SIZE)
 
 
 def _affordable(lifting: Lifting) -> Lifting:
@@ -168,8 +183,7 @@ def _ladder(
     unit = lifting_for(plant, controller, 1, integral, cut=True)
     if unit.dimension > 50:
         unit = lifting_for(plant, controller, 1, integral)
-    fixed = unit.n + len(integral)
-    largest = min((LARGEST_DIMENSION - fixed) // max(unit.dimension - fixed, 1), _LARGEST_SIZE)
+    largest = largest_size(unit)
     size = 16 if largest >= 80 else 8 if largest >= 16 else 4
     if controller is not None:
         # A smaller basis would drop part of the controller's kernels unnoticed.
@@ -177,7 +191,7 @@ def _ladder(
     while size < largest * 0.8:
         lifting = resized(unit, size)
         yield lifting
-        size = 2 * size if lifting.dimension < 300 else 3 * size // 2
+        size = 2 * size if len(lifting.live) < 300 else 3 * size // 2
     yield _affordable(resized(unit, max(largest, 1)))
 
 
@@ -201,10 +215,19 @@ def _error(P: Float[Array, "d d"], stable: Any, lifting: Lifting, before: Any) -
     return xp.fmin(tail, change), block
 
 
-@jax.jit
-def closed_loop(plant: DelaySystem, controller: Controller | None, lifting: Lifting) -> Float[Array, "d d"]:
+def live_model(
+    plant: DelaySystem, lifting: Lifting
+) -> tuple[Float[Array, "live live"], Float[Array, "live m"]]:
     F, G = lift(plant, lifting)
-    return F if controller is None else F - G @ lifting.gain(controller)
+    return lifting.restrict(F), G[lifting.live]
+
+
+@jax.jit
+def closed_loop(
+    plant: DelaySystem, controller: Controller | None, lifting: Lifting
+) -> Float[Array, "live live"]:
+    F, G = live_model(plant, lifting)
+    return F if controller is None else F - G @ lifting.gain(controller)[:, lifting.live]
 
 
 def _has_unstable_root(plant: DelaySystem, controller: Controller | None, lifting: Lifting) -> bool:

@@ -1,5 +1,6 @@
 """The value functional: the cost to go from a history."""
 
+import functools
 from typing import Any
 
 import equinox as eqx
@@ -9,6 +10,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from .. import checks
+from ..solver.closures import Static
 from .basis import Kernel, gauss
 from .history import CELLS, Rule, rule_for, state
 from .lifting import Lifting, lift
@@ -42,16 +44,19 @@ class Value(eqx.Module):
 
         `x0` is the state at t = 0, where that differs from the end of the history.
         """
+        return _from_history(self, *self._checked(history, x0))[1]
+
+    def lifted(self, history: Any, *, x0: Any = None) -> Float[Array, " d"]:
+        """z at t = 0, in deviations from the operating point."""
+        return _from_history(self, *self._checked(history, x0))[0]
+
+    def _checked(self, history: Any, x0: Any) -> tuple[Any, Any, Any]:
         n = self.lifting.n
         if not callable(history):
             history = checks.real_array("history", history)
             history = checks.shaped("history", history if history.ndim else history * np.ones(n), (n,))
-        if x0 is None:
-            x0 = state(history, 0.0, n) if callable(history) else history
-        x0 = checks.shaped("x0", x0, (n,))
-        if callable(history) and self.lifting.x_basis.size:
-            return _from_function(self, history, x0)
-        return _from_constant(self, x0 if callable(history) else history, x0)
+        numbers, rest = eqx.partition(history, eqx.is_array)
+        return numbers, Static(rest), None if x0 is None else checks.shaped("x0", x0, (n,))
 
     def _detail(
         self, rule: Rule, phi: Array, past: Array, c: Float[Array, "dimension n"]
@@ -96,26 +101,32 @@ class ModelValue(Value):
         P1, K1, M = (jnp.einsum("arj,saj->sr", kernel.weights, slid) for kernel in (self.P1, *self._source()))
         delayed = jax.vmap(lambda tau: rule.averages(rest, grid + basis.span - tau))(self.plant.tau)
         direct = step * (2 * jnp.einsum("kij,ksj,si->", self.plant.Ad, delayed, P1) + jnp.vdot(K1, M))
-        return direct - _quadratic(self, jnp.zeros(self.lifting.n), c * high)
+        z = _stacked(self.lifting, jnp.zeros(self.lifting.n), c * high)
+        return direct - z @ self.P @ z
 
 
-def _quadratic(value: Value, x: Float[Array, " n"], c: Float[Array, "dimension n"]) -> Float[Array, ""]:
-    z = jnp.concatenate([x, c.reshape(-1)])
-    return z @ value.P[: len(z), : len(z)] @ z
+def _stacked(lifting: Lifting, x: Float[Array, " n"], c: Float[Array, "dimension n"]) -> Float[Array, " d"]:
+    return jnp.pad(jnp.append(x, c), (0, lifting.dimension - x.size - c.size))
 
 
-@jax.jit
-def _from_constant(value: Value, past: Float[Array, " n"], x0: Float[Array, " n"]) -> Float[Array, ""]:
-    return _quadratic(value, x0 - value.x_op, jnp.outer(value.lifting.x_basis.integrals, past - value.x_op))
-
-
-@eqx.filter_jit
-def _from_function(value: Value, history: Any, x0: Float[Array, " n"]) -> Float[Array, ""]:
-    basis, n = value.lifting.x_basis, value.lifting.n
-    rule = rule_for(history, basis, n)
-    phi, past = basis(rule.theta), jax.vmap(jax.vmap(lambda t: state(history, t, n)))(rule.theta) - value.x_op
-    c = jnp.einsum("cq,cqa,cqi->ai", rule.weights, phi, past)
-    return _quadratic(value, x0 - value.x_op, c) + value._detail(rule, phi, past, c)
+@functools.partial(jax.jit, static_argnames="rest")
+def _from_history(
+    value: Value, numbers: Any, rest: Static, x0: Any
+) -> tuple[Float[Array, " d"], Float[Array, ""]]:
+    """z and the cost."""
+    history, basis, n = eqx.combine(numbers, rest.tree), value.lifting.x_basis, value.lifting.n
+    end = (state(history, 0.0, n) if callable(history) else history) - value.x_op
+    c, detail = jnp.outer(basis.integrals, end), jnp.zeros(())
+    if callable(history) and basis.size:
+        rule = rule_for(history, basis, n)
+        phi, past = (
+            basis(rule.theta),
+            jax.vmap(jax.vmap(lambda t: state(history, t, n)))(rule.theta) - value.x_op,
+        )
+        c = jnp.einsum("cq,cqa,cqi->ai", rule.weights, phi, past)
+        detail = value._detail(rule, phi, past, c)
+    z = _stacked(value.lifting, end if x0 is None else x0 - value.x_op, c)
+    return z, z @ value.P @ z + detail
 
 
 @jax.jit

@@ -19,15 +19,15 @@ def integral_action(
     states = tuple(checks.count("Each entry of integral", i, len(Q) - 1, least=0) for i in listed)
     if len(set(states)) < len(states) or len(states) > inputs:
         raise JaxdelayError(
-            f"integral lists the states {list(states)}, but {inputs} inputs can hold at most {inputs} states at "
-            "their setpoints. List no more than that, each once."
+            f"integral lists the states {list(states)}, but {inputs} inputs can hold at most {inputs} states "
+            "at their setpoints. List no more than that, each once."
         )
     if weight is not None:
         return states, checks.weight("integral_weight", weight, len(states), definite=True)
     if states and not is_traced(Q) and not np.diag(Q)[list(states)].all():
         raise JaxdelayError(
-            "integral lists a state that Q does not weigh, so its integrator has no default weight. Weigh the "
-            "state in Q, or pass integral_weight."
+            "integral lists a state that Q does not weigh, so its integrator has no default weight. Weigh "
+            "the state in Q, or pass integral_weight."
         )
     return states, None
 

@@ -1,0 +1,109 @@
+"""The rightmost characteristic roots of a plant or a loop."""
+
+from typing import Any
+
+import jax
+import numpy as np
+from jaxtyping import Array, Complex, Float
+
+from .. import checks
+from ..linear.controller import Controller, as_controller
+from ..linear.lifting import Lifting
+from ..linear.plant import DelaySystem
+from ..linear.resolution import given_lifting, known, largest_size, resized
+from ..results import Result, Status, is_traced
+from .characteristic import moving_root
+from .search import search
+
+SIZES = np.array([4, 6, 10, 16, 24, 36, 54, 80, 120, 180, 270, 400, 512])
+_TRACED_SIZE = 24
+
+
+class RootStatus(Status):
+    SUCCESS = 0, "No root is missed to the right of the last one."
+    UNRESOLVED = (
+        1,
+        "The basis is too small to rule out further roots at high frequencies. Under jit or with basis_size, "
+        "pass a larger basis_size. Otherwise the loop is too fast for its delays, or too large: ask for fewer "
+        "roots, or leave out its fastest modes.",
+    )
+
+
+def roots(
+    plant: DelaySystem,
+    controller: Any = None,
+    *,
+    count: int = 10,
+    basis_size: int | None = None,
+    throw: bool = True,
+) -> Complex[Array, " count"]:
+    """The `count` rightmost characteristic roots, rightmost first, with none missed to the right of the last.
+
+    A conjugate pair counts as two, and a multiple root as many times as it occurs. There are fewer where the
+    spectrum is finite, or continues only to the left of -25 / tau. Under `jit` those places hold -inf.
+
+    Args:
+        controller: A `Controller`, a static gain K with u = -K x, or None.
+        basis_size: Legendre functions per piece of history. By default it grows as far as is needed.
+        throw: Whether a size that is too small raises. Otherwise the roots are NaN.
+    """
+    return rightmost(
+        plant, as_controller(controller, plant), checks.count("count", count, 250), basis_size, throw
+    )[0]
+
+
+def spectral_abscissa(
+    plant: DelaySystem, controller: Any = None, *, basis_size: int | None = None, throw: bool = True
+) -> Float[Array, ""]:
+    """The largest real part of any characteristic root, which is negative exactly for a stable loop.
+
+    It is differentiable wherever the rightmost root, or pair, is simple. The arguments are those of `roots`.
+    """
+    return roots(plant, controller, count=1, basis_size=basis_size, throw=throw)[0].real
+
+
+def rightmost(
+    plant: DelaySystem, law: Controller, count: int, basis_size: int | None, throw: bool
+) -> tuple[Complex[Array, " count"], Lifting]:
+    """The roots, and the lifting that resolves them."""
+    checks.require_doubles("The analysis of a loop")
+    fixed = known((plant, law))
+    traced = is_traced(fixed)
+    lifting = given_lifting(*fixed, law.integral, 1 if basis_size is None else basis_size)
+    largest = largest_size(lifting)
+    if basis_size is None:
+        lifting = resized(lifting, min(first_size(law, lifting, count, traced), largest))
+    found, needed = search(*fixed, lifting, count)
+    while basis_size is None and not traced and lifting.size < min(float(needed), largest):
+        lifting = resized(lifting, min(next_size(lifting.size, float(needed)), largest))
+        found, needed = search(*fixed, lifting, count)
+    xp = checks.namespace(found)
+    found, failed = xp.asarray(found), ~(xp.asarray(needed) <= lifting.size)
+    found = xp.where(failed, np.nan, found)
+    if not traced:
+        found = found[found != -np.inf]
+    if is_traced(plant, law):
+        found = _differentiable(plant, law, found)
+    return Result(failed * 1, RootStatus).raise_if_failed(found) if throw else found, lifting
+
+
+def first_size(law: Controller, lifting: Lifting, count: int, traced: bool = False) -> int:
+    """A size that is likely to be enough. Each history that is read adds a chain of roots 2π / tau apart."""
+    chains = max((len(lifting.live) - lifting.n) // max(lifting.size, 1), 1)
+    guess = 4 + (1.7 * count + 2) / chains if len(lifting.live) < 30 else 4
+    if traced and len(lifting.live) < 30:
+        guess = max(1.5 * guess, _TRACED_SIZE)
+    return rung(max(guess, law.K1.basis.size, law.Ku.basis.size))
+
+
+def next_size(size: int, needed: float) -> int:
+    """The size to try next. An estimate from far too small a size is not to be trusted."""
+    return rung(min(needed, 2 * size))
+
+
+def rung(size: float) -> int:
+    """The first of a few standard sizes that reaches `size`, so that compilations are shared."""
+    return int(SIZES[min(np.searchsorted(SIZES, size), len(SIZES) - 1)])
+
+
+_differentiable = jax.jit(jax.vmap(moving_root, (None, None, 0)))

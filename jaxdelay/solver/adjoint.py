@@ -1,5 +1,7 @@
 """The reverse sweep: the transpose of each step in turn, from the last to the first."""
 
+from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -9,8 +11,10 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from .breakpoints import Marks
-from .past import Past, Pieces, put, take
-from .runge_kutta import NODES
+from .buffers import put, take
+from .equation import Equation
+from .past import Past, Pieces
+from .runge_kutta import NODES, STAGES
 from .state import Entry, Problem, first_marks
 from .step import Stretch, resolution
 
@@ -24,73 +28,92 @@ class Tape(NamedTuple):
     sources: Int[Array, " outputs"]
 
 
-class Cotangents(NamedTuple):
-    problem: Problem
+class Owed(NamedTuple):
+    """The cotangents of what one step read. As in `Past`, they are written at the start of the next."""
+
+    numbers: Int[Array, "reads delays"]
+    pieces: Pieces
+    index: Int[Array, ""]
+    mark: Float[Array, ""]
+
+
+class Sweep(NamedTuple):
+    """The cotangents of all that is known after piece `number`."""
+
+    number: Int[Array, ""]
+    equation: Equation
     t: Float[Array, ""]
     x: Float[Array, "1 n"]
     ring: Pieces
     marks: Float[Array, " marks"]
+    owed: Owed
+
+    def flush(self) -> "Sweep":
+        # A loop over the pieces, unlike a scatter, compiles into the sweep.
+        flat = jax.tree.map(lambda y: y.reshape(-1, *y.shape[2:]), self.owed[:2])
+        ring, _ = lax.scan(lambda ring, item: (_deposit(ring, *item), None), self.ring, flat)
+        return self._replace(ring=ring, marks=_deposit(self.marks, *self.owed[2:]))
 
 
 def pull_back(varied: Problem, fixed: Problem, tape: Tape, d_xs: Array, d_ring: Pieces | None) -> Problem:
     """The cotangent of the leaves `varied`, given those of the outputs and, if dense, of the pieces."""
-    ring = tape.past.ring
+    equation, ts, _ = eqx.combine(varied, fixed)
 
-    def outputs(varied: Problem, pieces: Pieces) -> Array:
-        return pieces(eqx.combine(varied, fixed).ts)[:, 0]
+    def output(sweep: Sweep, item: tuple[Array, Array, Array]) -> tuple[Sweep, Array]:
+        t, source, d_x = item
+        sweep = lax.while_loop(
+            lambda s: s.number > source, partial(_reverse_step, varied, fixed, tape), sweep
+        )
+        _, vjp = jax.vjp(Pieces.__call__, tape.past.ring.take(source).copies(1), t)
+        d_piece, d_t = vjp(d_x[None])
+        return sweep._replace(ring=_deposit(sweep.ring, source, d_piece)), d_t
 
-    def start(varied: Problem) -> tuple[Array, Array, Pieces, Array]:
-        equation = eqx.combine(varied, fixed).equation
+    def start(varied: Problem) -> tuple[Any, ...]:
+        equation, ts, _ = eqx.combine(varied, fixed)
         point = Past.start(equation.t0, equation.x0, 1).latest
-        return equation.t0, equation.x0, point, first_marks(equation).times
+        return ts, equation.t0, equation.x0, point, first_marks(equation).times
 
-    d_varied, d_pieces = jax.vjp(outputs, varied, ring.take(tape.sources))[1](d_xs)
-    d_ring = _deposit(d_ring or _zeros(ring), tape.sources, d_pieces)
-    d = Cotangents(d_varied, _zeros(ring.span[0, 0]), _zeros(d_xs[:1]), d_ring, _zeros(tape.marks.times))
+    last, d_ring = tape.past.count - 1, d_ring or _zeros(tape.past.ring.copies(1))
+    reads = STAGES if callable(equation.tau) else len(NODES), len(tape.marks.passed) - tape.marks.first_delay
+    numbers = jnp.full(reads, last)
+    owed = Owed(numbers, _zeros(d_ring.take(numbers)), jnp.int32(0), _zeros(equation.t0))
+    sweep = Sweep(
+        last, *_zeros((varied.equation, equation.t0, equation.x0)), d_ring, _zeros(tape.marks.times), owed
+    )
+    sweep, d_ts = lax.scan(output, sweep, (ts, tape.sources, d_xs), reverse=True)
+    sweep = sweep.flush()
+    (d_start,) = jax.vjp(start, varied)[1](
+        (d_ts, sweep.t, sweep.x, sweep.ring.take(jnp.int32(0)), sweep.marks)
+    )
+    return d_start._replace(equation=jax.tree.map(jnp.add, d_start.equation, sweep.equation))
 
-    def earlier(k: Array, carry: tuple[Cotangents, Array]) -> tuple[Cotangents, Array]:
-        return _reverse_step(varied, fixed, tape, tape.past.count - k, *carry)
 
-    near = jnp.full(len(tape.marks.passed) - tape.marks.first_delay, tape.past.count)
-    d, _ = lax.fori_loop(jnp.int32(1), tape.past.count, earlier, (d, near))
-    (d_start,) = jax.vjp(start, varied)[1]((d.t, d.x, d.ring.take(jnp.int32(0)), d.marks))
-    return jax.tree.map(jnp.add, d.problem, d_start)
+def _reverse_step(varied: Problem, fixed: Problem, tape: Tape, sweep: Sweep) -> Sweep:
+    sweep = sweep.flush()
+    (t, end), polynomial = tape.past.ring.take(sweep.number).copies(1)
+    passed, advanced, crossing, added = jax.tree.map(lambda y: take(y, sweep.number), tape.log)
+    past, marks = tape.past._replace(count=sweep.number), replace(tape.marks, passed=passed)
+    shortest = resolution(t, eqx.combine(varied, fixed).ts)
 
-
-def _reverse_step(
-    varied: Problem, fixed: Problem, tape: Tape, number: Array, d: Cotangents, near: Array
-) -> tuple[Cotangents, Array]:
-    (t, end), polynomial = tape.past.ring.take(number)
-    passed, advanced, crossing, added = jax.tree.map(lambda y: take(y, number), tape.log)
-    past, marks = tape.past._replace(count=number), eqx.tree_at(lambda m: m.passed, tape.marks, passed)
-
-    def replay(varied: Problem, t: Array, x: Array, mark: Array, nudge: Pieces) -> Any:
-        equation, ts, *_ = eqx.combine(varied, fixed)
-        stretch = Stretch.between(equation, marks, resolution(t, ts))
-        step, reading = stretch.step(past, t, x, end, near, nudge)
+    def replay(equation: Equation, t: Array, x: Array, mark: Array, nudge: Pieces) -> Any:
+        stretch = Stretch.between(eqx.combine(equation, fixed.equation), marks, shortest)
+        step, reading = stretch.step(past, t, x, end, sweep.owed.numbers[0], nudge)
         piece = Pieces(jnp.stack([t, end]), step.polynomial)
         t1, x1 = stretch.follow(step, piece, crossing, mark)
         return (jnp.where(advanced, t1, t), jnp.where(advanced, x1, x), piece), reading.index
 
-    nudge = jax.tree.map(lambda y: jnp.zeros((len(NODES), len(near), *y.shape[1:]), y.dtype), past.ring)
-    _, vjp, read = jax.vjp(
-        replay, varied, t, polynomial[0], take(marks.times, crossing.mark), nudge, has_aux=True
-    )
-    d_after = d.t + take(d.marks, added), d.x, d.ring.take(number)
-    d_varied, d_t, d_x, d_mark, d_read = vjp(d_after)
-    d_ring = _deposit(d.ring, read.ravel(), jax.tree.map(lambda y: y.reshape(-1, *y.shape[2:]), d_read))
-    d_marks = put(d.marks, crossing.mark, take(d.marks, crossing.mark) + d_mark)
-    return Cotangents(jax.tree.map(jnp.add, d.problem, d_varied), d_t, d_x, d_ring, d_marks), read[0]
+    nudge = _zeros(sweep.owed.pieces)
+    mark = take(marks.times, crossing.mark)
+    _, vjp, read = jax.vjp(replay, varied.equation, t, polynomial[0], mark, nudge, has_aux=True)
+    d_after = sweep.t + take(sweep.marks, added), sweep.x, sweep.ring.take(sweep.number)
+    d_equation, d_t, d_x, d_mark, d_read = vjp(d_after)
+    d_equation = jax.tree.map(jnp.add, sweep.equation, d_equation)
+    owed = Owed(read, d_read, crossing.mark, d_mark)
+    return Sweep(sweep.number - 1, d_equation, d_t, d_x, sweep.ring, sweep.marks, owed)
 
 
-def _deposit(ring: Pieces, numbers: Int[Array, " pieces"], pieces: Pieces) -> Pieces:
-    """Add to the pieces with these numbers. A loop, unlike a scatter, compiles into the sweep."""
-
-    def add(ring: Pieces, item: tuple[Array, Pieces]) -> tuple[Pieces, None]:
-        number, piece = item
-        return jax.tree.map(lambda all, y: put(all, number, take(all, number) + y), ring, piece), None
-
-    return lax.scan(add, ring, (numbers, pieces))[0]
+def _deposit(arrays: Any, index: Int[Array, ""], rows: Any) -> Any:
+    return jax.tree.map(lambda array, row: put(array, index, take(array, index) + row), arrays, rows)
 
 
 def _zeros(tree: Any) -> Any:

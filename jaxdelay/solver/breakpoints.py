@@ -16,7 +16,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from .past import put, take
+from .buffers import put, take
 
 # A jump in a higher derivative than this harms neither a method of order five nor its gradients.
 HIGHEST_ORDER = 5

@@ -7,9 +7,12 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float
 
+from .past import clip
+
 # The probe of the gradients is held this much more loosely than the solution, so that it shortens the steps
 # only where the solution is blind, as at an equilibrium.
 PROBE_SLACK = 100.0
+_ONE = np.float32(1).view(np.uint32)
 
 
 class Control(NamedTuple):
@@ -43,8 +46,9 @@ class Control(NamedTuple):
 
 def next_step(planned: Array, taken: Array, error: Array) -> Array:
     """The step to try after one whose error was `error` times the tolerance."""
-    # error^(-3/16) is as good as error^(-1/5), and square roots cost a fraction of a power.
-    eighth = lax.rsqrt(jnp.sqrt(jnp.sqrt(error.astype(jnp.float32))))
-    factor = jnp.where(error < jnp.inf, jnp.clip(0.8 * eighth * jnp.sqrt(eighth), 0.2, 8.0), 0.2)
+    # The bits of a float are nearly its logarithm, which gives error^(-1/5) to 4% in a tenth of the time.
+    bits = lax.bitcast_convert_type(error.astype(jnp.float32), jnp.uint32) & 0x7FFFFFFF
+    root = lax.bitcast_convert_type(_ONE + _ONE // 5 - bits // 5, jnp.float32)
+    factor = clip(0.75 * root, 0.2, 8.0)
     # A step that was cut short at a breakpoint is no reason for shorter ones.
-    return jnp.where(factor >= 1, jnp.maximum(planned, taken * factor), taken * factor)
+    return jnp.where(factor >= 1, clip(taken * factor, planned, jnp.inf), taken * factor)

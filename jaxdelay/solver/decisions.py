@@ -9,7 +9,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from ..results import Result
 from .control import next_step
-from .past import Pieces
+from .past import Pieces, clip
 from .runge_kutta import Step
 from .solution import SolveStatus
 from .state import Pace, Problem, State
@@ -49,11 +49,11 @@ def plan(problem: Problem, stretch: Stretch, state: State) -> Float[Array, ""]:
     reach = (jnp.where(rates > 0, stretch.ahead, stretch.behind) - lookups) / rates
     reach = jnp.where(jnp.isfinite(reach) & jnp.isfinite(rates), reach, jnp.inf).min()
     if dt is None:
-        free = t + jnp.maximum(jnp.minimum(state.pace.h, LONGEST_STEP * (t1 - t0)), stretch.resolution)
+        free = t + clip(state.pace.h, stretch.resolution, LONGEST_STEP * (t1 - t0) + stretch.resolution)
     else:
         free = t0 + (jnp.floor((t - t0 + stretch.resolution + rounding(t0)) / dt) + 1) * dt
-    end = jnp.minimum(free, t + jnp.clip(reach, 0, state.pace.bound))
-    return jnp.where(end > t1 - rounding(t1), t1, end)
+    latest = t + clip(reach, 0, state.pace.bound)
+    return jnp.where((end := clip(free, t, latest)) > t1 - rounding(t1), t1, end)
 
 
 def judge(
@@ -65,12 +65,17 @@ def judge(
     size = jnp.maximum(jnp.abs(state.x), jnp.abs(step.x))
     peak = jnp.maximum(state.peak, size)
     scale = control.scale(size, peak)
-    error = jnp.where(jnp.isfinite(step.x + step.error), jnp.abs(step.error) / scale, jnp.inf).max()
+    error = (jnp.abs(step.error + (step.x - step.x)) / scale).max()  # The difference is NaN on overflow.
     finite = error < jnp.inf
 
+    earliest, latest = (
+        (read.time.min(0), read.time.max(0))
+        if callable(problem.equation.tau)
+        else read.time[:: len(read.time) - 1]
+    )
     # Whatever the stages read from within this step came from the latest piece.
     change = (jnp.abs(step.x - state.past.latest(end)) / scale).max()
-    settled = (change <= 1) | (read.time <= state.t + 2 * stretch.resolution).all()
+    settled = (change <= 1) | (latest <= state.t + 2 * stretch.resolution).all()
     repeats = finite & ~settled & (pace.iterations < MAX_ITERATIONS) & (fixed | (change < pace.change / 2))
     accurate = finite & settled & (fixed | (error <= 1) | (taken <= 2 * stretch.resolution))
     encounter = _encounter(stretch, step, piece, rtol * taken if callable(problem.equation.tau) else 0.0)
@@ -92,7 +97,7 @@ def judge(
         (stuck & ~finite, SolveStatus.NON_FINITE),
         (stuck, SolveStatus.STEP_COLLAPSED),
         (advances & (encounter.lowest_delay < -margin), SolveStatus.NEGATIVE_DELAY),
-        (advances & state.past.forgot(read.index, read.time), SolveStatus.WINDOW_OVERFLOW),
+        (advances & (state.past.forgot(earliest) & ~stretch.in_history).any(), SolveStatus.WINDOW_OVERFLOW),
     ).code
     return Verdict(advances & (status == 0), repeats, encounter, peak, pace, status)
 

@@ -10,7 +10,6 @@ from jaxtyping import Array, Float, Int
 
 from . import primitive
 from .adjoint import Tape, pull_back
-from .fusion import fused
 from .limits import Limits
 from .loop import integrate
 from .past import Pieces
@@ -28,7 +27,7 @@ class Outcome(NamedTuple):
 
 @eqx.filter_custom_jvp
 def run(problem: Problem, limits: Limits) -> Outcome:
-    return primitive.call(partial(fused, partial(_outcome, limits=limits)), problem)
+    return primitive.call(partial(_outcome, limits=limits), problem)
 
 
 @run.def_jvp
@@ -36,8 +35,8 @@ def _run_jvp(primals: tuple[Problem, Limits], tangents: tuple[Problem, Any]) -> 
     (problem, limits), tangent = primals, tangents[0]
     limits = limits.for_derivatives()
     point = eqx.partition(problem, jax.tree.map(lambda _, d: d is not None, problem, tangent))
-    outcome = primitive.call(partial(fused, lambda point: _outcome(_probed(*point), limits)), point)
-    forward, backward = (partial(fused, partial(mode, limits)) for mode in (_forward, _backward))
+    outcome = primitive.call(lambda point: _outcome(_probed(*point), limits), point)
+    forward, backward = partial(_forward, limits), partial(_backward, limits)
     d_xs, d_pieces = primitive.linear(forward, backward, point, tangent, outcome[:2])
     return outcome, Outcome(d_xs, d_pieces, Counts(None, None, None, None), None)  # type: ignore[arg-type]
 
@@ -46,7 +45,7 @@ def _outcome(problem: Problem, limits: Limits) -> Outcome:
     state, xs, _ = integrate(problem, limits.steps, limits.window)
     pieces = None
     if limits.dense:
-        span, polynomial = _without_probe(state.past.ring)
+        span, polynomial = state.past.ring.copies(1)
         pieces = Pieces(
             jnp.where(jnp.arange(len(span))[:, None] < state.past.count, span, jnp.inf), polynomial
         )
@@ -63,17 +62,13 @@ def _backward(limits: Limits, point: tuple[Problem, Problem], cotangent: Any) ->
     # Solving again costs less than to keep a tape for every member of a batch.
     state, _, sources = integrate(_probed(*point), limits.steps, limits.tape, log=True)
     assert state.log is not None
-    tape = Tape(state.past._replace(ring=_without_probe(state.past.ring)), state.marks, state.log, sources)
+    tape = Tape(state.past, state.marks, state.log, sources)
     return _if_solved(state.status, pull_back(*point, tape, *cotangent))
 
 
 def _probed(varied: Problem, fixed: Problem) -> Problem:
     problem = eqx.combine(varied, fixed)
     return problem._replace(equation=with_probe(problem.equation, varied.equation))
-
-
-def _without_probe(pieces: Pieces) -> Pieces:
-    return Pieces(pieces.span, pieces.polynomial[..., :1, :])
 
 
 def _if_solved(status: Array, derivatives: Any) -> Any:

@@ -1,21 +1,24 @@
-"""Compiling a whole loop into one function, on the versions of JAX that do not do so by themselves.
+"""Compiling a whole solve into one function.
 
-Before 0.12, XLA's CPU runtime dispatches each operation in a loop separately, which costs a small equation
-fifty times its arithmetic. The hint that prevents this is experimental, so it is kept to this file.
+Before JAX 0.12, XLA's CPU runtime dispatches each operation in a loop separately, which costs a small equation
+forty times its arithmetic; 0.12 still does so around the loop. The hint that prevents this is experimental, so
+it is kept to this file and to the versions that it was tested on.
 """
 
+import math
 from collections.abc import Callable
 from typing import Any
 
 import equinox as eqx
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.experimental.xla_metadata import set_xla_metadata
 from jax.extend.core import subjaxprs
 
 # XLA refuses to compile the hinted loop if it needs the runtime: LAPACK, callbacks, sorting and the like.
-_WRAPPERS = {"jit", "closed_call", "custom_jvp_call", "custom_vjp_call", "checkpoint", "add_any"}
+_WRAPPERS = {"jit", "closed_call", "custom_jvp_call", "custom_vjp_call", "remat2", "add_any"}
 _RUNTIME = (
     "sort",
     "top_k",
@@ -29,25 +32,29 @@ _RUNTIME = (
     "all_",
     "axis_",
 )
+_LIBRARY_IF_LARGE = ("dot_general", "reduce", "cum", "arg")
+_LARGE = 4096
 
 
 def fused(function: Callable[..., Any], *arguments: Any) -> Any:
     """`function(*arguments)`. It must not be differentiated or batched afterwards."""
-    if jax.__version_info__ >= (0, 12) or jax.default_backend() != "cpu":
+    if jax.__version_info__ >= (0, 13) or jax.default_backend() != "cpu":
         return function(*arguments)
     full, empty = eqx.partition(arguments, lambda array: array.size > 0)
     empty = jax.tree.map(lambda array: np.zeros(array.shape, array.dtype), empty)
 
-    # XLA aborts if it optimises away every use of an argument, so a little of each is returned.
+    # XLA aborts if it optimises away every use of an argument. So a little of each is returned, and barriers
+    # keep both the arguments and the results from being simplified.
     @jax.jit
     def loop(full: Any) -> Any:
         return function(*eqx.combine(full, empty)), jax.tree.map(lambda array: array.ravel()[:1], full)
 
     if not _self_contained(loop.trace(full).jaxpr.jaxpr):
         return loop(full)[0]
-    return lax.optimization_barrier(
-        set_xla_metadata(loop(full), xla_cpu_small_call="true", inlineable="false")
-    )[0]
+    outputs = loop(lax.optimization_barrier(full))
+    return lax.optimization_barrier(set_xla_metadata(outputs, xla_cpu_small_call="true", inlineable="false"))[
+        0
+    ]
 
 
 def _self_contained(jaxpr: Any) -> bool:
@@ -58,4 +65,18 @@ def _plain(equation: Any) -> bool:
     name = equation.primitive.name
     if name.startswith("scatter"):  # With a single index it becomes an update of a slice.
         return all(size == 1 for size in equation.invars[1].aval.shape[:-1])
+    if name == "dot_general" and not _small_product(equation):
+        return False
+    if name.startswith(_LIBRARY_IF_LARGE):
+        reals = [v.aval for v in equation.invars if jnp.issubdtype(v.aval.dtype, jnp.inexact)]
+        return all(aval.size < _LARGE for aval in reals)
     return name in _WRAPPERS or (hasattr(lax, f"{name}_p") and not name.startswith(_RUNTIME))
+
+
+def _small_product(equation: Any) -> bool:
+    """Whether XLA writes out this matrix product itself."""
+    (contracted, _), (batch, _) = equation.params["dimension_numbers"]
+    left, right = (variable.aval for variable in equation.invars)
+    inner, count = (math.prod(left.shape[axis] for axis in axes) for axes in (contracted, batch))
+    sides = inner, *(operand.size // max(inner * count, 1) for operand in (left, right))
+    return min(sides) <= 1 or max(sides) < 8

@@ -12,8 +12,11 @@ STEPS = 2**22
 # one would slow short solves.
 STORED_STEPS = 2**14
 WINDOW = 2**12
-# The most numbers in a store that is chosen by default, and in one that a plain call grows.
-DEFAULT_NUMBERS = 2**23
+# For many states the defaults shrink to this many numbers, but not below FEWEST_STEPS.
+STORED_NUMBERS = 2**21
+WINDOW_NUMBERS = 2**18
+FEWEST_STEPS = 2**10
+# A plain call grows a store no further than this many numbers.
 MOST_NUMBERS = 2**28
 
 
@@ -33,7 +36,9 @@ class Limits:
     @property
     def steps(self) -> int:
         stored = self.dense or self.stores_all
-        return self.max_steps or (self._default(STORED_STEPS) - 1 if stored else STEPS + self.stops)
+        return self.max_steps or (
+            self._default(STORED_STEPS, STORED_NUMBERS) - 1 if stored else STEPS + self.stops
+        )
 
     @property
     def tape(self) -> int:
@@ -45,7 +50,8 @@ class Limits:
         if self.dense:
             return self.tape
         # A large max_steps hints at short steps.
-        wanted = self.min_window or self._default(max(WINDOW, min(self.max_steps or 0, STORED_STEPS)))
+        hinted = min(self.max_steps or 0, self._default(STORED_STEPS, STORED_NUMBERS))
+        wanted = self.min_window or max(hinted, self._default(WINDOW, WINDOW_NUMBERS))
         return min(_power_of_two(wanted), self.tape)
 
     def for_derivatives(self) -> "Limits":
@@ -65,8 +71,9 @@ class Limits:
     def _width(self) -> int:
         return 2 + (DEGREE + 1) * self.states
 
-    def _default(self, rows: int) -> int:
-        return _power_of_two(min(max(rows, self.stops), max(DEFAULT_NUMBERS // self._width, 256)))
+    def _default(self, steps: int, numbers: int) -> int:
+        forced = min(self.stops, MOST_NUMBERS // 16 // self._width)
+        return _power_of_two(max(min(steps, numbers // self._width), FEWEST_STEPS, forced))
 
 
 def _power_of_two(least: int) -> int:

@@ -5,8 +5,9 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
+from .buffers import put, take
 from .decisions import judge, plan
-from .past import Pieces, put, take
+from .past import Pieces
 from .solution import SolveStatus
 from .state import Counts, Entry, Problem, State, first_state
 from .step import Stretch, resolution

@@ -7,7 +7,11 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
+from .buffers import put, take
 from .runge_kutta import DEGREE
+
+# How many pieces a search looks at without a branch.
+STRIDE = 3
 
 
 class Pieces(NamedTuple):
@@ -19,12 +23,16 @@ class Pieces(NamedTuple):
     def __call__(self, t: Float[Array, "*pieces"]) -> Float[Array, "*pieces copies n"]:
         start, end = self.span[..., 0], self.span[..., 1]
         # Far outside a short step the higher powers hold only rounding, so the piece goes on straight.
-        theta = jnp.clip((t - start) / jnp.where(end > start, end - start, jnp.inf), -1, 3)
+        theta = clip((t - start) / jnp.where(end > start, end - start, jnp.inf), -1, 3)
         theta, elapsed = (y.astype(self.polynomial.dtype)[..., None, None] for y in (theta, t - start))
         x, *lower, mean = jnp.unstack(self.polynomial, axis=-3)
         for coefficient in reversed(lower):
             mean = coefficient + theta * mean
         return x + elapsed * mean
+
+    def copies(self, count: int) -> "Pieces":
+        """The pieces for the first `count` copies of the state."""
+        return Pieces(self.span, self.polynomial[..., :count, :])
 
     def take(self, index: Int[Array, "*index"]) -> "Pieces":
         """The pieces with these numbers, from a ring whose size is a power of two."""
@@ -57,30 +65,39 @@ class Past(NamedTuple):
         slot = (self.count - 1) & (len(self.ring.span) - 1)
         return self._replace(ring=jax.tree.map(lambda ring, y: put(ring, slot, y), self.ring, self.latest))
 
-    def forgot(self, index: Int[Array, "*times"], t: Float[Array, "*times"]) -> Bool[Array, ""]:
-        """Whether `find` gave these pieces for want of older ones."""
-        return (self.count > len(self.ring.span)) & (
-            (self.ring.take(index).span[..., 0] > t) & (t > -jnp.inf)
-        ).any()
+    def forgot(self, t: Float[Array, "*times"]) -> Bool[Array, "*times"]:
+        """Whether the pieces at these times have left the ring."""
+        return (self.count > len(self.ring.span)) & (t < self.ring.take(self.count).span[0])
 
-    def find(self, t: Float[Array, "*times"], near: Int[Array, "..."]) -> Int[Array, "*times"]:
-        """The number of the piece that holds each time, or of the nearest one, by a walk from `near`."""
+    def find(
+        self, t: Float[Array, "times delays"], near: Int[Array, " delays"]
+    ) -> Int[Array, "times delays"]:
+        """The number of the piece that holds each time, or of the nearest one, by a walk from `near`.
+
+        Each delay's times increase, and are seldom more than a few pieces ahead.
+        """
         oldest = jnp.maximum(self.count - len(self.ring.span), 0)
 
-        def direction(index: Array) -> Array:
-            later = (index < self.count - 1) & (self.ring.take(index + 1).span[..., 0] <= t)
-            earlier = (index > oldest) & (self.ring.take(index).span[..., 0] > t)
-            return later.astype(index.dtype) - earlier
+        def start(index: Array) -> Array:
+            return jnp.where(index < self.count, self.ring.take(index).span[..., 0], jnp.inf)
 
-        index = jnp.broadcast_to(jnp.clip(near, oldest, self.count - 1), t.shape)
-        return lax.while_loop(lambda i: (direction(i) != 0).any(), lambda i: i + direction(i), index)
+        def too_late(index: Array) -> Array:
+            return (index > oldest) & (start(index) >= t[0])
+
+        def stride(walk: tuple[Array, Array]) -> tuple[Array, Array]:
+            found, reached = walk
+            return found + sum(
+                (start(reached + k + 1) < t).astype(jnp.int32) for k in range(STRIDE)
+            ), reached + STRIDE
+
+        first = lax.while_loop(
+            lambda i: too_late(i).any(), lambda i: i - too_late(i), jnp.maximum(near, oldest)
+        )
+        walk = stride((first, first))
+        return lax.while_loop(lambda walk: (walk[0][-1] == walk[1]).any(), stride, walk)[0]
 
 
-def take(array: Array, index: Int[Array, "..."]) -> Array:
-    """Rows of `array`, with no check of the index."""
-    return array.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
-
-
-def put(array: Array, index: Int[Array, ""], row: Array) -> Array:
-    """`array` with one row replaced, in place where XLA can."""
-    return lax.dynamic_update_index_in_dim(array, row, index, 0, allow_negative_indices=False)
+def clip(value: Array, low: Array | float, high: Array | float) -> Array:
+    """`jnp.clip` in half the instructions, by not heeding a NaN in the bounds."""
+    value = jnp.where(value < low, low, value)
+    return jnp.where(value > high, high, value)

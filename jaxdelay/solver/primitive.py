@@ -14,6 +14,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from ..results import JaxdelayError
+from .fusion import fused
 
 Flat = Callable[..., Sequence[Any]]
 
@@ -50,7 +51,7 @@ def _bind(forward: Flat, backward: Flat | None, points: Sequence, tangents: Sequ
 
 
 def _run(*operands: Any, forward: Flat, **_: Any) -> Sequence[Any]:
-    return forward(*operands)
+    return fused(forward, *operands)
 
 
 def _transpose(cotangents: list, *operands: Any, backward: Flat | None, points: int, **_: Any) -> list:

@@ -1,18 +1,21 @@
-"""The Dormand-Prince 5(4) pair with Shampine's interpolant. It knows nothing about delays.
+"""The Dormand-Prince 5(4) pair with an interpolant of order five. It knows nothing about delays.
 
-Another stepper needs the same two names: `NODES`, and a `step` that returns a `Step`.
+Another stepper needs the same names: `NODES`, `STAGES`, `DEGREE`, and a `step` that returns a `Step`.
 """
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float
 
-NODES = (0.0, 1 / 5, 3 / 10, 4 / 5, 8 / 9, 1.0, 1.0)
-DEGREE = 4
+# In increasing order. Some are used twice, which saves looking back twice.
+NODES = (0.0, 1 / 5, 3 / 10, 4 / 5, 8 / 9, 1.0)
+STAGES = 9
+DEGREE = 5
 
-_STAGES = (
+_WEIGHTS = (
     (1 / 5,),
     (3 / 40, 9 / 40),
     (44 / 45, -56 / 15, 32 / 9),
@@ -31,6 +34,10 @@ _BULGE = (
     -1453857185 / 822651844,
     69997945 / 29380423,
 )
+# Two more slopes, taken on that quartic, fix a quintic: it has the step's mean slope and four of its slopes.
+_EXTRA = 1, 3
+_POWERS = np.arange(1, DEGREE + 1)
+_QUINTIC = np.linalg.inv([np.ones(DEGREE), *(_POWERS * NODES[k] ** (_POWERS - 1) for k in (0, -1, *_EXTRA))])
 
 
 class Step(NamedTuple):
@@ -44,13 +51,20 @@ class Step(NamedTuple):
 def step(slope_at: Callable[[int, Array], Array], x: Float[Array, "*state"], h: Float[Array, ""]) -> Step:
     """Advance by `h`, where `slope_at(i, x)` is the derivative at the node `NODES[i]`."""
     slopes = [slope_at(0, x)]
-    for weights in _STAGES:
+    for weights in _WEIGHTS:
         mean = _combine(weights, slopes)
         end = x + h * mean
-        slopes.append(slope_at(len(slopes), end))
+        slopes.append(slope_at(min(len(slopes), len(NODES) - 1), end))
     first, last, bulge = slopes[0], slopes[-1], _combine(_BULGE, slopes)
-    square, cube = 3 * mean - 2 * first - last + bulge, first + last - 2 * (mean + bulge)
-    return Step(end, last, h * _combine(_ERROR, slopes), jnp.stack([x, first, square, cube, bulge]))
+
+    def quartic(theta: float) -> Array:
+        rest = 1 - theta
+        weights = theta * (3 - 2 * theta), rest**2, -theta * rest, theta * rest**2
+        return x + theta * h * _combine(weights, [mean, first, last, bulge])
+
+    known = [mean, first, last, *(slope_at(k, quartic(NODES[k])) for k in _EXTRA)]
+    higher = [_combine(row, known) for row in _QUINTIC[1:].tolist()]
+    return Step(end, last, h * _combine(_ERROR, slopes), jnp.stack([x, first, *higher]))
 
 
 def _combine(weights: Sequence[float], slopes: Sequence[Array]) -> Array:

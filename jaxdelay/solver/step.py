@@ -11,14 +11,14 @@ from jaxtyping import Array, Bool, Float, Int
 from . import runge_kutta
 from .breakpoints import Crossing, Marks
 from .equation import Equation
-from .past import Past, Pieces
+from .past import Past, Pieces, clip
 
 
 class Reading(NamedTuple):
     """What the stages of a step read from the past."""
 
     index: Int[Array, "stages delays"]
-    # The time that chose each piece; in the history, infinitely long ago.
+    # The time that chose each piece.
     time: Float[Array, "stages delays"]
 
 
@@ -60,22 +60,23 @@ class Stretch(NamedTuple):
         equation, readings = self.equation, []
         times = self._inside(t + np.array(runge_kutta.NODES, t.dtype) * (end - t))
 
-        def recall(stages: slice, delays: Array) -> Array:
-            extra = jax.tree.map(lambda y: y[stages], nudge)
-            lagged, reading = self._recall(past, times[stages, None] - delays, near, extra)
+        def recall(times: Array) -> Array:
+            done = sum(len(reading.index) for reading in readings)
+            extra = jax.tree.map(lambda y: y[done : done + len(times)], nudge)
+            lagged, reading = self._recall(past, times, near, extra)
             readings.append(reading)
             return lagged
 
         # Constant delays let all stages look back at once.
-        constant = None if callable(equation.tau) else recall(slice(None), equation.tau)
+        constant = None if callable(equation.tau) else recall(times[:, None] - equation.tau)
 
-        def slope_at(stage: int, x: Array) -> Array:
+        def slope_at(node: int, x: Array) -> Array:
             if constant is not None:
-                return equation.rhs(times[stage], x, constant[stage], self.pieces)
+                return equation.rhs(times[node], x, constant[node], self.pieces)
             # The error of a stage can take a vanishing delay below zero.
-            delays = equation.delays(times[stage], x)
-            lagged = recall(slice(stage, stage + 1), jnp.where(delays < 0, 0, delays))
-            return equation.rhs(times[stage], x, lagged[0], self.pieces)
+            delays = equation.delays(times[node], x)
+            lagged = recall(times[node] - jnp.where(delays < 0, 0, delays)[None])
+            return equation.rhs(times[node], x, lagged[0], self.pieces)
 
         step = runge_kutta.step(slope_at, x, (end - t).astype(x.dtype))
         return step, jax.tree.map(lambda *parts: jnp.concatenate(parts), *readings)
@@ -97,19 +98,21 @@ class Stretch(NamedTuple):
         return t, x
 
     def _inside(self, t: Array) -> Array:
-        return self._confine(t, slice(0, 1)).reshape(t.shape) if self.equation.jumps else t
+        return self._confine(t.reshape(-1, 1), slice(0, 1)).reshape(t.shape) if self.equation.jumps else t
 
     def _confine(self, t: Array, lookups: slice) -> Array:
         """`t` moved between the marks of these lookups, with its derivative kept."""
         value = lax.stop_gradient(t)
-        margin = self.resolution + rounding(value)
-        return jnp.clip(value, self.behind[lookups] + margin, self.ahead[lookups] - margin) + (t - value)
+        margin = self.resolution + rounding(value[0])
+        return _with_derivative_of(
+            t, clip(value, self.behind[lookups] + margin, self.ahead[lookups] - margin)
+        )
 
     def _recall(self, past: Past, times: Array, near: Array, nudge: Pieces | None) -> tuple[Array, Reading]:
         confined = self._confine(times, slice(-len(self.in_history), None))
-        key = jnp.where(self.in_history, -jnp.inf, lax.stop_gradient(confined))
+        key = lax.stop_gradient(confined)
         index = past.find(key, near)
-        pieces = past.ring.take(index)
+        pieces = past.ring.take(index).copies(len(self.equation.x0))
         lagged = (pieces if nudge is None else jax.tree.map(jnp.add, pieces, nudge))(times)
         return jnp.where(self.in_history[:, None, None], self._history(confined), lagged), Reading(index, key)
 
@@ -123,6 +126,14 @@ class Stretch(NamedTuple):
             lambda times: jnp.zeros(times.shape + x0.shape, x0.dtype),
             jnp.where(self.in_history, times, lax.stop_gradient(t0 - self.resolution)),
         )
+
+
+@jax.custom_jvp
+def _with_derivative_of(other: Array, value: Array) -> Array:
+    return value
+
+
+_with_derivative_of.defjvp(lambda primals, tangents: (_with_derivative_of(*primals), tangents[0]))
 
 
 def rounding(t: Array) -> Array:

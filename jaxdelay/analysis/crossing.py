@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Complex, Float
 
+from ..linear.basis import Legendre
 from ..linear.controller import Controller
 from ..linear.lifting import Lifting
 from ..linear.plant import DelaySystem
@@ -43,7 +44,7 @@ def first_crossing(
         poles = jax.lax.map(lambda phase: jnp.linalg.eigvals(frozen(phase)), phases)
         poles, travel = poles[:-1], abs(poles[:-1, :, None] - poles[1:, None]).min(2)
         near = abs(poles.real) <= 1.5 * travel
-        # The estimate is lowered by its own uncertainty, so that a crossing just ahead is not taken as passed.
+        # Lowered by its own uncertainty, so that a crossing just ahead is not taken as passed.
         slack = 2 * (2 * np.pi / _SAMPLES + travel * now)
         promise = jnp.where(near, delay(phases[:-1, None] + slack, poles.imag) - slack / poles.imag, np.inf)
         promise, chosen = jax.lax.top_k(-promise.reshape(-1), _STARTS)
@@ -67,8 +68,7 @@ def _frozen_loop(
 ) -> Any:
     """The closed-loop matrix as a function of the phase. Only the controller's memory is lifted."""
     x_basis, u_basis = (
-        type(kernel.basis)(kernel.basis.ends, lifting.size * (kernel.basis.size > 0))
-        for kernel in (law.K1, law.Ku)
+        Legendre(own.ends, lifting.size) if own.size else own for own in (law.K1.basis, law.Ku.basis)
     )
     memory = Lifting(x_basis, u_basis, plant.n, plant.m, law.integral, lifting.unread)
     F, G = live_model(DelaySystem(plant.A, plant.B, tau=0.0), memory)

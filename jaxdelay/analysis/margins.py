@@ -11,7 +11,7 @@ from jaxtyping import Array, Float
 from .. import checks
 from ..linear.controller import Controller, as_controller
 from ..linear.lifting import Lifting
-from ..linear.plant import DelaySystem
+from ..linear.plant import DelaySystem, require_plant
 from ..linear.resolution import closed_loop, known
 from ..results import JaxdelayError, Result, Status
 from .characteristic import derivative, moving_root
@@ -26,16 +26,17 @@ class MarginStatus(Status):
     SUCCESS = 0, "The loop is stable."
     UNSTABLE = (
         1,
-        "The loop is unstable already, so it has no margin. Look at its roots, and start from a shorter delay or "
-        "a stabilising controller.",
+        "The loop is unstable already, so it has no margin. Look at its roots, and start from a shorter "
+        "delay or a stabilising controller.",
     )
 
 
 class Margins(NamedTuple):
     """Changes at the plant's input, the same in every channel, at which the loop first loses stability.
 
-    The loop is stable for gain factors between `gain_down` and `gain_up`, for a phase lag or lead below `phase`
-    degrees, and for an extra input delay below `delay`. `crossover` is the angular frequency that sets `phase`.
+    The loop is stable for gain factors between `gain_down` and `gain_up`, for a phase lag or lead below
+    `phase` degrees, and for an extra input delay below `delay`. `crossover` is the angular frequency that
+    sets `phase`.
     """
 
     gain_down: Float[Array, ""]
@@ -52,6 +53,7 @@ def margins(
 
     An unstable loop raises, or gives NaN without `throw`. `basis_size` is that of `roots`.
     """
+    require_plant(plant)
     if not plant.m:
         raise JaxdelayError("The plant has no inputs, so there is no loop to break. Use critical_delay.")
     return _of_stable_loop(_margins, plant, controller, basis_size, throw)
@@ -105,7 +107,7 @@ def _margins(plant: DelaySystem, law: Controller, lifting: Lifting) -> Margins:
     on_grid = jax.lax.map(lambda omega: _loci(*fixed, omega), grid, batch_size=512)
 
     def crossovers(part: Any, scores: Any) -> tuple[Array, Array]:
-        """(ω, t) at the zeros of `part` that promise the lowest of each score, with t NaN for those not there."""
+        """(ω, t, whether it exists) for the zeros of `part` that promise the lowest of each score."""
         ordered = jnp.take_along_axis(on_grid, part(on_grid).argsort(1), 1)
         changes = (part(ordered[:-1]) > 0) != (part(ordered[1:]) > 0)
         promise = jnp.stack(scores(grid[1:, None], (ordered[:-1] + ordered[1:]) / 2))

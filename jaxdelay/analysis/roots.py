@@ -24,8 +24,8 @@ class RootStatus(Status):
     UNRESOLVED = (
         1,
         "The basis is too small to rule out further roots at high frequencies. Under jit or with basis_size, "
-        "pass a larger basis_size. Otherwise the loop is too fast for its delays, or too large: ask for fewer "
-        "roots, or leave out its fastest modes.",
+        "pass a larger basis_size. Otherwise the loop is too fast for its delays, or too large: ask for "
+        "fewer roots, or leave out its fastest modes.",
     )
 
 

@@ -93,7 +93,7 @@ def _multiplicity(plant: DelaySystem, law: Controller, root: Complex[Array, ""])
 def _with_conjugates(
     upper: Complex[Array, " k"], reached: Bool[Array, " k"], paired: Bool[Array, " k"], multiplicity: Any
 ) -> tuple[Complex[Array, " 2*k"], Bool[Array, " k"]]:
-    """Each root followed by its conjugate or -inf, and which roots were reached more often than they occur."""
+    """Each root followed by its conjugate or -inf, and which were reached more often than they occur."""
     roots = jnp.stack([upper.real + 1j * abs(upper.imag), upper.real - 1j * abs(upper.imag)], 1)
     roots = jnp.where(jnp.stack([reached, reached & paired], 1), roots, -np.inf).reshape(-1)
     copies = (abs(upper[:, None] - roots) <= 1e-8 * abs(upper[:, None])).sum(1)
@@ -103,7 +103,7 @@ def _with_conjugates(
 def frequency_bound(plant: DelaySystem, law: Controller, edge: Any) -> Float[Array, ""]:
     """A bound on |s| for the roots with Re s >= edge, or inf for a controller with memory.
 
-    It is the Perron root of the terms' absolute values: cheap and rigorous, but loose for stiff or dense plants.
+    It is the Perron root of the terms' absolute values: rigorous, but loose for stiff or dense plants.
     """
     if law.K1.basis.size or law.Ku.basis.size or law.integral:
         return jnp.array(np.inf)
@@ -134,7 +134,7 @@ def _sampled_size(
     samples = np.arange(6 if len(plant.tau) == 1 and not law.K1.basis.size else 24)
     turns = jnp.ceil(lifting.size * span / (np.pi * width)) + samples * 7 % len(samples)
     omega = np.pi * (2 * turns + (samples + 0.5) / len(samples)) / span
-    # A predictor cancels the delayed input, which freezing cannot see and which grows without bound leftwards.
+    # A predictor cancels the delayed input, which grows without bound leftwards. Freezing cannot see that.
     line = jnp.maximum(edge, -1 / span) if law.Ku.basis.size else edge
     frozen = jax.vmap(eigenvalues)(jax.vmap(_frozen, (None, None, 0))(plant, law, line + 1j * omega)).reshape(
         -1

@@ -16,7 +16,7 @@ from ..linear.design import Design, Report
 from ..linear.lifting import Lifting
 from ..linear.lqr import ModelIterates, lqr
 from ..linear.matrix_equations import lyapunov, policy_value
-from ..linear.plant import DelaySystem
+from ..linear.plant import DelaySystem, require_plant
 from ..linear.resolution import live_model
 from ..linear.value import ModelValue
 from ..results import JaxdelayError, Result, Status, is_traced
@@ -29,18 +29,18 @@ class TuneStatus(Status):
     SUCCESS = 0, "The gain is a local minimum of the cost."
     NOT_STABILISED = (
         1,
-        "No stabilising static gain with this mask was found, and there may be none. Free more entries, start "
-        "from another `initial`, or use the controller with memory that lqr returns.",
+        "No stabilising static gain with this mask was found, and there may be none. Free more entries, "
+        "start from another `initial`, or use the controller with memory that lqr returns.",
     )
     NOT_CONVERGED = (
         2,
-        "The gain stabilises but did not settle: the cost may keep falling towards the edge of stability. Weigh "
-        "every state in Q, or start from another `initial`.",
+        "The gain stabilises but did not settle: the cost may keep falling towards the edge of stability. "
+        "Weigh every state in Q, or start from another `initial`.",
     )
 
 
 class TuneReport(Report):
-    """The tuned gain's `cost` beside the `optimum` over all controllers, and `excess` = cost / optimum - 1."""
+    """The tuned gain's `cost` beside the `optimum` of all controllers, and `excess`, their ratio less 1."""
 
     cost: Float[Array, ""]
     optimum: Float[Array, ""]
@@ -84,6 +84,7 @@ def tune(
         basis_size, throw: As for `lqr`.
     """
     checks.require_doubles("tune")
+    require_plant(plant)
     Q, R = checks.weights(Q, R, plant.n, plant.m)
     free = np.ones((plant.m, plant.n)) if mask is None else checks.shaped("mask", mask, (plant.m, plant.n))
     if not free.size or not (is_traced(free) or np.isin(free, (0, 1)).all()):
@@ -172,7 +173,7 @@ def _tune(plant: DelaySystem, Q: Any, R: Any, best: ModelValue, start: Any, firs
 
 
 def _descend(objective: Any, poles: Callable[[Array], Array], theta: Array) -> Any:
-    """Minimise at falling discount rates, each of which leaves the gain so far stable, and lastly at none."""
+    """Minimise at falling discount rates, at each of which the last gain is stable, and then at none."""
 
     def lower(carry: Any) -> Any:
         theta, discount, steps, rounds, _ = carry

@@ -15,6 +15,7 @@ from .lifting import Lifting
 from .matrix_equations import lyapunov, policy_value, riccati
 from .plant import DelaySystem
 from .resolution import Trial, live_model, refine
+from .sampled import SampledController
 from .value import ModelValue
 
 
@@ -47,11 +48,13 @@ def cost(
     """∫ x'Q x + u'R u dt from t = 0, in deviations from the plant's operating point; inf if unstable.
 
     Args:
-        controller: A `Controller`, a static gain K with u = -K x, or None.
+        controller: A `Controller`, a `SampledController`, a static gain K with u = -K x, or None.
         history: The state for t <= 0: a constant, a function of t or a `Signal`. Past inputs are at rest.
         x0: The state at t = 0, where it differs from the end of the history.
         basis_size: Legendre functions per piece of history. By default it grows until the cost converges.
     """
+    if isinstance(controller, SampledController):
+        return jnp.asarray(controller.cost(Q, R, history, x0=x0, plant=plant))
     value, stable = evaluate(plant, controller, Q, R, basis_size)
     return _finite_if(stable, value(history, x0=x0))
 

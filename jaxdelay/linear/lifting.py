@@ -158,8 +158,8 @@ def lift(
 ) -> tuple[Float[Array, "d d"], Float[Array, "d m"]]:
     """(F, G) of the finite model z' = F z + G u. Each delay must be zero or the end of a piece.
 
-    `active` holds basis sizes for x and u, which may be traced, up to the lifting's own. The model is then the
-    one at those sizes, padded with states that decay by themselves.
+    `active` holds basis sizes for x and u, which may be traced, up to the lifting's own. The model is then
+    the one at those sizes, padded with states that decay by themselves.
     """
     n, m, size = lifting.n, lifting.m, lifting.dimension
     x, c, d, e = lifting.blocks

@@ -1,9 +1,9 @@
 """The optimal controller of a known plant."""
 
 import functools
+from dataclasses import replace
 from typing import Any
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -15,7 +15,7 @@ from .controller import Controller, as_controller
 from .design import Design, Iterates, Report
 from .lifting import Lifting
 from .matrix_equations import policy_value, riccati, riccati_solution
-from .plant import DelaySystem
+from .plant import DelaySystem, require_plant
 from .resolution import Trial, live_model, refine
 from .value import ModelValue, Value
 from .weights import integral_action, state_weight
@@ -103,6 +103,7 @@ def lqr(
         throw: Whether a failure raises. Otherwise it shows in `design.result`.
     """
     checks.require_doubles("lqr")
+    require_plant(plant)
     Q, R = checks.weights(Q, R, plant.n, plant.m)
     integral, weight = integral_action(integral, integral_weight, Q, plant.m)
     first = None if initial is None else as_controller(initial, plant)
@@ -114,10 +115,9 @@ def lqr(
 
 
 def _with_error(design: Design, error: Any, unresolved: Any) -> Design:
-    code = checks.namespace(unresolved, design.result).where(
-        unresolved, LqrStatus.UNRESOLVED, design.result.code
-    )
-    return eqx.tree_at(lambda design: (design.report.error, design.result.code), design, (error, code))
+    xp = checks.namespace(unresolved, design.result)
+    result = Result(xp.where(unresolved, int(LqrStatus.UNRESOLVED), design.result.code), LqrStatus)
+    return replace(design, result=result, report=replace(design.report, error=error))
 
 
 @jax.jit

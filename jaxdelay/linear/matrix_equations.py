@@ -22,8 +22,10 @@ _MOST_PASSES = 6
 
 
 def one_at_a_time(function: Callable[..., Any]) -> Callable[..., Any]:
-    """`function`, which `vmap` loops over on a CPU. There LAPACK gains nothing from a batch, each member stops
-    when it is done, and two batched LAPACK calls at once can deadlock the thread pool of jaxlib 0.10."""
+    """`function`, which `vmap` loops over on a CPU.
+
+    There LAPACK gains nothing from a batch, and two batched calls at once can deadlock jaxlib 0.10.
+    """
     looped = jax.custom_batching.sequential_vmap(function)
     return lambda *arrays: (looped if jax.default_backend() == "cpu" else function)(*arrays)
 

@@ -235,6 +235,5 @@ def _has_unstable_root(plant: DelaySystem, controller: Controller | None, liftin
     roots = np.linalg.eigvals(np.asarray(closed_loop(plant, controller, lifting)))
     roots = roots[roots.real >= -1e-12 * abs(roots).max()]
     bases = [basis for basis in (lifting.x_basis, lifting.u_basis) if basis.size]
-    reach = min((basis.size / basis.widths.max() for basis in bases), default=np.inf)
-    # The model's delays are exact at s = 0 and negligible far to the right, so real roots are always true.
+    reach = min((0.75 * basis.size / basis.widths.max() for basis in bases), default=np.inf)
     return not bases or bool((abs(roots.imag) <= reach).any())

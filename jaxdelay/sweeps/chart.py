@@ -66,7 +66,7 @@ def _loop(function: Callable[..., Any], point: dict[str, Any]) -> tuple[DelaySys
     plant, controller = returned if isinstance(returned, tuple) and len(returned) == 2 else (returned, None)
     if not isinstance(plant, DelaySystem):
         raise JaxdelayError(
-            f"The function must return a DelaySystem or (plant, controller), but returned {type(plant).__name__}."
+            f"The function must return a DelaySystem or (plant, controller), not a {type(plant).__name__}."
         )
     return plant, as_controller(controller, plant)
 

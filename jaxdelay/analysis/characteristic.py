@@ -56,7 +56,7 @@ def blocks(plant: DelaySystem, law: Controller, s: Scalar) -> tuple[Array, Array
 def bordered(plant: DelaySystem, law: Controller, s: Scalar) -> Matrix:
     """The loop's equations at the frequency s, over [x; integrators; u]."""
     A, B, K = blocks(plant, law, s)
-    return jnp.block([[s * np.eye(len(A)) - A, -B], [K, np.eye(plant.m) + laplace(law.Ku, s)]])
+    return jnp.block([[s * jnp.eye(len(A)) - A, -B], [K, jnp.eye(plant.m) + laplace(law.Ku, s)]])
 
 
 def characteristic(plant: DelaySystem, law: Controller, s: Scalar) -> Matrix:

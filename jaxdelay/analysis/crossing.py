@@ -60,7 +60,8 @@ def first_crossing(
         beaten = (count >= turns / 4) & (2 * np.pi * count >= 1.5 * fastest * best)
         return (count == 0) | (~periodic & ~beaten & (passed < turns))
 
-    return jax.lax.while_loop(going, turn, (0, np.inf, 1.0, 0.0))[1:3]
+    start: Any = 0, np.inf, 1.0, 0.0
+    return jax.lax.while_loop(going, turn, start)[1:3]
 
 
 def _frozen_loop(

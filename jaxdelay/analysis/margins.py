@@ -6,7 +6,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array, Complex, Float
 
 from .. import checks
 from ..linear.controller import Controller, as_controller
@@ -72,7 +72,7 @@ def critical_delay(
 
 def _of_stable_loop(kernel: Any, plant: DelaySystem, controller: Any, basis_size: Any, throw: bool) -> Any:
     law = as_controller(controller, plant)
-    first, lifting = rightmost(*known((plant, law)), 1, basis_size, throw)
+    first, lifting = rightmost(known(plant), known(law), 1, basis_size, throw)
     stable = first[0].real < 0
     if throw:
         lifting = Result(~stable * 1, MarginStatus).raise_if_failed(lifting)
@@ -104,9 +104,9 @@ def _margins(plant: DelaySystem, law: Controller, lifting: Lifting) -> Margins:
     """With t an eigenvalue of T, the loop gain has size one where Re t = 1/2, and is real where t is."""
     fixed = jax.lax.stop_gradient((plant, law))
     grid = _frequencies(*fixed, jax.lax.stop_gradient(lifting))
-    on_grid = jax.lax.map(lambda omega: _loci(*fixed, omega), grid, batch_size=512)
+    on_grid = jax.lax.map(lambda omega: _loci(fixed, omega), grid, batch_size=512)
 
-    def crossovers(part: Any, scores: Any) -> tuple[Array, Array]:
+    def crossovers(part: Any, scores: Any) -> tuple[Array, ...]:
         """(ω, t, whether it exists) for the zeros of `part` that promise the lowest of each score."""
         ordered = jnp.take_along_axis(on_grid, part(on_grid).argsort(1), 1)
         changes = (part(ordered[:-1]) > 0) != (part(ordered[1:]) > 0)
@@ -115,7 +115,7 @@ def _margins(plant: DelaySystem, law: Controller, lifting: Lifting) -> Margins:
         cell, branch = jnp.divmod(jax.lax.top_k(-promise, _CROSSOVERS)[1].reshape(-1), plant.m)
 
         def locus(loop: Any, omega: Array, branch: Array) -> Array:
-            t = _loci(*loop, omega)
+            t = _loci(loop, omega)
             return t[part(t).argsort()[branch]]
 
         def refine(bracket: tuple[Array, Array]) -> tuple[Array, Array]:
@@ -131,7 +131,7 @@ def _margins(plant: DelaySystem, law: Controller, lifting: Lifting) -> Margins:
     phase, delay = (jnp.where(real, value, np.inf) for value in _phase_and_delay(omega, t))
     crossover = jnp.where(real.any(), omega[phase.argmin()], np.nan)
     _, t, real = crossovers(jnp.imag, lambda _, t: (t.real, -t.real))
-    at_rest = _loci(plant, law, jnp.zeros(()))
+    at_rest = _loci((plant, law), jnp.zeros(()))
     t = jnp.append(t, at_rest)
     real = jnp.append(real, abs(at_rest.imag) <= 1e-9 * abs(at_rest))
     # A gain factor k puts a root on the axis where 1 + (k - 1) t = 0.
@@ -148,8 +148,8 @@ def _phase_and_delay(omega: Array, t: Array) -> tuple[Array, Array]:
     return jnp.degrees(abs(lag)), lag % (2 * np.pi) / omega
 
 
-def _loci(plant: DelaySystem, law: Controller, omega: Float[Array, ""]) -> Array:
-    T = complementary(plant, law, omega)
+def _loci(loop: tuple[DelaySystem, Controller], omega: Float[Array, ""]) -> Complex[Array, " m"]:
+    T = complementary(*loop, omega)
     t = T[0] if len(T) == 1 else jnp.linalg.eigvals(T)
     # Channels without feedback are rounding noise, which would cross the real axis all the time.
     return jnp.where(abs(t) <= 1e-12 * abs(t).max(), 1j, t)

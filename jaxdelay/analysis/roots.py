@@ -67,16 +67,17 @@ def rightmost(
 ) -> tuple[Complex[Array, " count"], Lifting]:
     """The roots, and the lifting that resolves them."""
     checks.require_doubles("The analysis of a loop")
-    fixed = known((plant, law))
-    traced = is_traced(fixed)
-    lifting = given_lifting(*fixed, law.integral, 1 if basis_size is None else basis_size)
+    fixed_plant, fixed_law = known((plant, law))
+    traced = is_traced(fixed_plant, fixed_law)
+    lifting = given_lifting(fixed_plant, fixed_law, law.integral, 1 if basis_size is None else basis_size)
     largest = largest_size(lifting)
     if basis_size is None:
-        lifting = resized(lifting, min(first_size(law, lifting, count, traced), largest))
-    found, needed = search(*fixed, lifting, count)
+        lifting = resized(lifting, min(_first_size(law, lifting, count, traced), largest))
+    found, needed = search(fixed_plant, fixed_law, lifting, count)
     while basis_size is None and not traced and lifting.size < min(float(needed), largest):
-        lifting = resized(lifting, min(next_size(lifting.size, float(needed)), largest))
-        found, needed = search(*fixed, lifting, count)
+        # An estimate from far too small a size is not to be trusted.
+        lifting = resized(lifting, min(_rung(min(float(needed), 2 * lifting.size)), largest))
+        found, needed = search(fixed_plant, fixed_law, lifting, count)
     xp = checks.namespace(found)
     found, failed = xp.asarray(found), ~(xp.asarray(needed) <= lifting.size)
     found = xp.where(failed, np.nan, found)
@@ -87,23 +88,19 @@ def rightmost(
     return Result(failed * 1, RootStatus).raise_if_failed(found) if throw else found, lifting
 
 
-def first_size(law: Controller, lifting: Lifting, count: int, traced: bool = False) -> int:
+def _first_size(law: Controller, unit: Lifting, count: int, traced: bool) -> int:
     """A size that is likely to be enough. Each history that is read adds a chain of roots 2π / tau apart."""
-    chains = max((len(lifting.live) - lifting.n) // max(lifting.size, 1), 1)
-    guess = 4 + (1.7 * count + 2) / chains if len(lifting.live) < 30 else 4
-    if traced and len(lifting.live) < 30:
-        guess = max(1.5 * guess, _TRACED_SIZE)
-    return rung(max(guess, law.K1.basis.size, law.Ku.basis.size))
+    chains = max(len(unit.live) - unit.n, 1)
+    guess = 4 + (1.7 * count + 2) / chains if chains < 15 else 4
+    if traced:
+        # A compiled program gets no second try.
+        guess = max(1.5 * guess, min(_TRACED_SIZE, 400 / chains))
+    return _rung(max(guess, law.K1.basis.size, law.Ku.basis.size))
 
 
-def next_size(size: int, needed: float) -> int:
-    """The size to try next. An estimate from far too small a size is not to be trusted."""
-    return rung(min(needed, 2 * size))
-
-
-def rung(size: float) -> int:
+def _rung(size: float) -> int:
     """The first of a few standard sizes that reaches `size`, so that compilations are shared."""
-    return int(SIZES[min(np.searchsorted(SIZES, size), len(SIZES) - 1)])
+    return int(SIZES[np.searchsorted(SIZES[:-1], size)])
 
 
 _differentiable = jax.jit(jax.vmap(moving_root, (None, None, 0)))

@@ -58,7 +58,8 @@ def search(plant: DelaySystem, law: Controller, lifting: Lifting, count: int, th
     rank, chosen = jax.lax.top_k(rank, min(count + (3 if thorough else 1), len(rank)))
     starts, wanted = starts[chosen], rank > -np.inf
     upper, reached = jax.vmap(polish, (None, None, 0, 0))(plant, law, starts, wanted)
-    upper, multiplicity = jnp.where(abs(upper.imag) <= 1e-12 * abs(upper), upper.real, upper), 1
+    upper = jnp.where(abs(upper.imag) <= 1e-12 * abs(upper), upper.real, upper)
+    multiplicity = jnp.ones(())
     if thorough:
         # A root at the origin must not pass as stable through rounding.
         upper = jnp.where(abs(upper) <= 1e-15 * abs(poles).max(), 0, upper)

@@ -99,7 +99,7 @@ def tune(
     ours, optimum = (_mean_cost(v, best) if history is None else v(history) for v in (value, best))
     result, report = _verdict(stable, converged, ours, optimum, steps, discounts)
     padded = jnp.pad(gains, ((0, 0), (0, 0), (0, best.lifting.dimension - plant.n)))
-    iterates = ModelIterates(padded, values, np.array(2), best.lifting, plant.x_op, plant.u_op, plant, R)
+    iterates = ModelIterates(padded, values, jnp.array(2), best.lifting, plant.x_op, plant.u_op, plant, R)
     design = Design(controller, value, iterates, result, report)
     return result.raise_if_failed(design) if throw else design
 
@@ -221,7 +221,6 @@ def _minimise(
         _, _, count, slope, moving = carry
         return (count < _MOST_STEPS) & (slope > tolerance) & moving
 
-    theta, _, count, slope, _ = jax.lax.while_loop(
-        going, step, (theta, optimiser.init(theta), 0, np.inf, True)
-    )
+    start: Any = theta, optimiser.init(theta), 0, np.inf, True
+    theta, _, count, slope, _ = jax.lax.while_loop(going, step, start)
     return theta, count, slope

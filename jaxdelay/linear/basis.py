@@ -11,7 +11,7 @@ from jaxtyping import Array, Float
 from .. import checks
 
 
-def legendre(s: Float[Array, "*points"], size: int) -> Float[Array, "*points size"]:
+def legendre(s: Float[Array | np.ndarray, "*points"], size: int) -> Float[Any, "*points size"]:
     """The first `size` Legendre polynomials, scaled to be orthonormal on 0 <= s <= 1."""
     xp = checks.namespace(s)
     y = 2 * xp.asarray(s) - 1
@@ -49,10 +49,11 @@ class Legendre(eqx.Module):
     elsewhere. A basis of size 0 is empty.
     """
 
-    ends: Float[Array, " pieces"]
+    ends: Float[Any, " pieces"]
     size: int = eqx.field(static=True)
 
     @classmethod
+    @functools.cache
     def empty(cls) -> "Legendre":
         return cls(np.ones(1), 0)
 
@@ -100,9 +101,10 @@ class Kernel(eqx.Module):
     """A matrix function of θ, Σ_a weights[a] φ_a(θ), which is zero outside its basis's window."""
 
     basis: Legendre
-    weights: Float[Array, "dimension rows columns"]
+    weights: Float[Any, "dimension rows columns"]
 
     @classmethod
+    @functools.cache
     def zero(cls, rows: int, columns: int) -> "Kernel":
         return cls(Legendre.empty(), np.zeros((0, rows, columns)))
 

@@ -4,7 +4,6 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array, Float
 
 from .. import checks
@@ -41,11 +40,11 @@ class Rule(NamedTuple):
 
 
 def rule_for(history: Any, basis: Legendre, n: int) -> Rule:
-    grid = np.linspace(-1, 0, CELLS + 1) * basis.span
+    grid = jnp.linspace(-1, 0, CELLS + 1) * basis.span
     jumps = history.jumps if isinstance(history, Signal) else _jumps(history, jax.lax.stop_gradient(grid), n)
     # The basis's own nodes crowd towards the ends of its pieces, where it oscillates fastest.
-    nodes, _ = basis.quadrature(2 * basis.size)
-    edges = jnp.sort(jnp.concatenate([grid, nodes, -basis.ends, jnp.clip(jumps, -basis.span, 0)]))
+    crowded, _ = basis.quadrature(2 * basis.size)
+    edges = jnp.sort(jnp.concatenate([grid, crowded, -basis.ends, jnp.clip(jumps, -basis.span, 0)]))
     nodes, weights = gauss(4)
     widths = jnp.diff(edges)[:, None]
     return Rule(edges, edges[:-1, None] + widths * nodes, widths * weights)

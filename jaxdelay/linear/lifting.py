@@ -100,7 +100,7 @@ def _kernel(block: Float[Array, "rows _"], basis: Legendre, channels: int) -> Ke
     return Kernel(basis, block.reshape(len(block), basis.dimension, channels).swapaxes(0, 1))
 
 
-def _row(kernel: Kernel, basis: Legendre) -> Float[Array, "rows _"]:
+def _row(kernel: Kernel, basis: Legendre) -> Float[Array | np.ndarray, "rows _"]:
     _, rows, channels = kernel.weights.shape
     if not kernel.basis.size or not basis.size:
         return np.zeros((rows, basis.dimension * channels))

@@ -2,7 +2,7 @@
 
 import functools
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -117,7 +117,7 @@ def lqr(
 def _with_error(design: Design, error: Any, unresolved: Any) -> Design:
     xp = checks.namespace(unresolved, design.result)
     result = Result(xp.where(unresolved, int(LqrStatus.UNRESOLVED), design.result.code), LqrStatus)
-    return replace(design, result=result, report=replace(design.report, error=error))
+    return replace(design, result=result, report=replace(cast(LqrReport, design.report), error=error))
 
 
 @jax.jit
@@ -174,7 +174,7 @@ def _iterate(
         return Ks.at[i].set(K), Ps.at[i].set(P), i + 1, stable, converged, better
 
     rows = np.arange(_MOST_ITERATES)
-    start = jnp.zeros((len(rows), *K.shape)), jnp.zeros((len(rows), *F.shape)), 0, True, False, K
+    start: Any = jnp.zeros((len(rows), *K.shape)), jnp.zeros((len(rows), *F.shape)), 0, True, False, K
     Ks, Ps, count, stable, converged, _ = jax.lax.while_loop(
         lambda carry: (carry[2] < len(rows)) & carry[3] & ~carry[4], step, start
     )

@@ -41,7 +41,7 @@ def _double(step: Any, state: tuple[Square, ...]) -> tuple[Square, Float[Array, 
         state = step(*carry[2])
         return carry[0] + 1, jnp.abs(state[0]).sum(), state
 
-    _, size, (_, H, *_) = jax.lax.while_loop(going, advance, (0, 1.0, state))
+    _, size, (_, H, *_) = jax.lax.while_loop(going, advance, (0, jnp.ones(()), state))
     return (H + H.T) / 2, size
 
 

@@ -35,9 +35,9 @@ def lifting_for(
 
     With `cut`, pieces also end at the differences of those lags, where the kernels have kinks.
     """
-    Bd = plant.Bd if plant.delayed_input else np.zeros(plant.Bd.shape)
-    x_lags = _lags(plant.tau, plant.Ad, controller and controller.K1.basis)
-    u_lags = _lags(plant.tau, Bd, controller and controller.Ku.basis)
+    Bd: Any = plant.Bd if plant.delayed_input else np.zeros(plant.Bd.shape)
+    x_lags = _lags(plant.tau, plant.Ad, _EMPTY if controller is None else controller.K1.basis)
+    u_lags = _lags(plant.tau, Bd, _EMPTY if controller is None else controller.Ku.basis)
     lags = known((x_lags, u_lags))
     # The derivative with respect to a delay of zero needs some history too.
     if is_traced(lags) or (is_traced(plant.tau) and not known(plant.tau).any()):
@@ -55,15 +55,15 @@ def _unread(plant: DelaySystem, controller: Controller | None) -> tuple[int, ...
     return tuple(np.flatnonzero(sum(np.asarray(reader).any((0, 1)) for reader in readers) == 0).tolist())
 
 
-def _lags(tau: Float[Array, " delays"], matrices: Float[Array, "delays n _"], basis: Legendre | None) -> Any:
+def _lags(tau: Float[Array, " delays"], matrices: Float[Array, "delays n _"], basis: Legendre) -> Any:
     """The lags at which one channel's history is read, the plant's first."""
     lags = tau if is_traced(matrices) else tau[np.asarray(matrices).any((1, 2))]
-    if basis is None or not basis.size:
+    if not basis.size:
         return lags
     return checks.namespace(lags, basis).concatenate([lags, basis.ends])
 
 
-def _new(lags: Float[Array, " lags"], span: Float[Array, ""]) -> Bool[Array, " lags"]:
+def _new(lags: Float[Array | np.ndarray, " lags"], span: Float[Array, ""]) -> Bool[Array, " lags"]:
     """Which lags lie in the window, and differ from zero and from all that come before them."""
     repeats = (abs(lags[:, None] - lags) <= SAME_LAG * span) & np.tri(len(lags), k=-1, dtype=bool)
     return (lags > SAME_LAG * span) & (lags <= span) & ~repeats.any(1)

@@ -94,7 +94,7 @@ class ModelValue(Value):
         basis = self.lifting.x_basis
         high = np.tile(np.arange(basis.size) >= (basis.size + 1) // 2, basis.pieces)[:, None]
         rest = past - phi @ (c * ~high)
-        grid, step = np.linspace(-1, 0, CELLS + 1) * basis.span, basis.span / CELLS
+        grid, step = jnp.linspace(-1, 0, CELLS + 1) * basis.span, basis.span / CELLS
         spectra = [jnp.fft.rfft(rule.averages(values, grid), 2 * CELLS, axis=0) for values in (phi, rest)]
         slid = step * jnp.fft.irfft(spectra[0].conj()[:, :, None] * spectra[1][:, None], axis=0)
         slid = (slid[:CELLS] + slid[1 : CELLS + 1]) / 2

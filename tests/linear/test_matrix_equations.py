@@ -1,0 +1,61 @@
+import hypothesis
+import hypothesis.strategies as st
+import jax
+import numpy as np
+import pytest
+import scipy.linalg
+
+import jaxdelay as jd
+from jaxdelay.linear import matrix_equations
+from jaxdelay.linear.lifting import lift
+from jaxdelay.linear.resolution import lifting_for
+
+riccati, lyapunov = jax.jit(matrix_equations.riccati), jax.jit(matrix_equations.lyapunov)
+TURN = np.array([[0.6, 0.8], [-0.8, 0.6]])
+
+
+@hypothesis.given(st.integers(0, 1000), st.booleans())
+def test_both_solvers_agree_with_scipy_in_any_units(seed, weighed):
+    rng = np.random.default_rng(seed)
+    F, G, C, D = (
+        rng.normal(size=(5, 5)),
+        rng.normal(size=(5, 2)),
+        rng.normal(size=5),
+        10 ** rng.uniform(-4, 4, 5),
+    )
+    S, W, units = G @ G.T, weighed * np.outer(C, C), np.outer(D, D)
+    expected = scipy.linalg.solve_continuous_are(F, G, W, np.eye(2))
+    closed, cost = F - S @ expected, W + expected @ S @ expected
+    for P, ok in (
+        riccati(F * D[:, None] / D, S * units, W / units),
+        lyapunov(closed * D[:, None] / D, cost / units),
+    ):
+        assert ok
+        np.testing.assert_allclose(P * units, expected, atol=1e-8 * (1 + abs(expected).max()))
+
+
+@pytest.mark.parametrize("rate", [1.0, 0.0])
+@pytest.mark.parametrize("turn", [np.eye(2), TURN])
+def test_a_mode_out_of_reach_has_no_solution(rate, turn):
+    F = turn @ np.diag([rate, -2]) @ turn.T
+    assert not riccati(F, turn @ np.diag([0.0, 1]) @ turn.T, np.eye(2))[1]
+    assert not lyapunov(F, np.eye(2))[1]
+
+
+def test_a_negative_s_tests_the_peak_gain():
+    F, peak = np.array([[0, 1], [-1, -0.2]]), 1 / (0.2 * np.sqrt(0.99))
+    verdicts = [
+        riccati(F, -np.diag([0, 1 / bound**2]), np.diag([1.0, 0]))[1] for bound in (1.01 * peak, 0.99 * peak)
+    ]
+    assert verdicts == [True, False]
+
+
+def test_a_padded_model_has_the_response_of_the_smaller_one():
+    plant = jd.DelaySystem(-1, 1, tau=[0.4, 1.1], Ad=[0.3, -0.5], Bd=[0.2, 0.7])
+
+    def response(size, active):
+        F, G = jax.jit(lift)(plant, lifting_for(plant, None, size, ()), active)
+        return np.linalg.solve(2j * np.eye(len(F)) - F, G)[0, 0]
+
+    assert response(5, (2, 2)) == pytest.approx(response(2, (None, None)), rel=1e-12)
+    assert response(5, (0, 0)) == pytest.approx(1.9 / (2j + 1.2), rel=1e-12)

@@ -9,6 +9,7 @@ from .analysis.tune import tune as tune
 from .export.c import to_c as to_c
 from .export.control import from_control as from_control
 from .export.control import to_control as to_control
+from .export.taps import to_table as to_table
 from .files.controllers import load as load
 from .files.controllers import save as save
 from .files.logs import read_log as read_log
@@ -17,6 +18,7 @@ from .learning.integrals import integrals as integrals
 from .learning.iteration import policy_iteration as policy_iteration
 from .learning.learn import learn as learn
 from .learning.options import Safeguards as Safeguards
+from .linear.basis import Kernel as Kernel
 from .linear.basis import Legendre as Legendre
 from .linear.controller import Controller as Controller
 from .linear.cost import cost as cost

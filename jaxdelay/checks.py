@@ -3,6 +3,7 @@
 Concrete input stays in NumPy, where a check costs microseconds. Traced input is checked for shape alone.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -113,3 +114,10 @@ def times(value: Any, name: str = "ts") -> Any:
             "Sort the samples, or split them into separate runs."
         )
     return ts
+
+
+def names(name: str, value: Sequence[str] | None, channels: int) -> tuple[str, ...] | None:
+    """One name for each channel, or None."""
+    if value is not None and (isinstance(value, str) or len(value) != channels):
+        raise JaxdelayError(f"{name} must be a list of {channels} names, but is {value!r}.")
+    return None if value is None else tuple(map(str, value))

@@ -39,8 +39,8 @@ class Trajectory(eqx.Module):
         self.xs = _columns("xs", xs, len(self.ts))
         self.us = np.zeros((len(self.ts), 0)) if us is None else _columns("us", us, len(self.ts))
         self.hold = None if hold is None else bool(hold)
-        self.state_names = _names("state_names", state_names, self.xs.shape[1])
-        self.input_names = _names("input_names", input_names, self.us.shape[1])
+        self.state_names = checks.names("state_names", state_names, self.xs.shape[1])
+        self.input_names = checks.names("input_names", input_names, self.us.shape[1])
 
 
 def _columns(name: str, value: Any, samples: int) -> Any:
@@ -53,7 +53,4 @@ def _columns(name: str, value: Any, samples: int) -> Any:
     return array[:, None] if array.ndim == 1 else array
 
 
-def _names(name: str, names: Sequence[str] | None, channels: int) -> tuple[str, ...] | None:
-    if names is not None and len(names) != channels:
-        raise JaxdelayError(f"{name} must name {channels} channels, but names {len(names)}.")
-    return None if names is None else tuple(map(str, names))
+_names = checks.names

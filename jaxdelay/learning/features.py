@@ -1,0 +1,117 @@
+"""The windowed lifted state Z, its derivative Ż and the input U, and their moments."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax.scipy.linalg import block_diag
+from jaxtyping import Array, Bool, Float, Int
+
+from ..linear.lifting import Lifting
+from .point_delays import Model
+from .record import Record
+from .windows import TAPS, Taps, Windows, moments, quadrature_rule
+
+Shape = Callable[[Array], Array]
+
+
+class Layout(NamedTuple):
+    """A lifting, and the part of it that is in use.
+
+    The sizes may be traced, since Legendre bases nest. `mixing` spans a user's basis instead.
+    """
+
+    lifting: Lifting
+    x_size: Int[Array, ""]
+    u_size: Int[Array, ""]
+    mixing: Float[Array, "functions dimension"] | None
+
+    @property
+    def directions(self) -> int:
+        """The most entries that the lifted state in use can have."""
+        lifting = self.lifting
+        if self.mixing is None:
+            return lifting.dimension
+        return lifting.n + len(self.mixing) * (lifting.n + lifting.m * bool(lifting.u_basis.size))
+
+    @property
+    def active(self) -> Bool[Array, " d"]:
+        """Which entries of z are in use."""
+        lifting = self.lifting
+        blocks = (lifting.x_basis, self.x_size, lifting.n), (lifting.u_basis, self.u_size, lifting.m)
+        used = [np.repeat(np.tile(np.arange(b.size), b.pieces), width) < size for b, size, width in blocks]
+        return jnp.concatenate([np.ones(lifting.n, bool), *used])
+
+    @property
+    def selection(self) -> Float[Array, "directions d"]:
+        """Orthonormal or zero rows that give the lifted state in use from z."""
+        lifting = self.lifting
+        if self.mixing is None:
+            return jnp.diag(self.active.astype(float))
+        widths = [lifting.n] + [lifting.m] * bool(lifting.u_basis.size)
+        return (
+            block_diag(np.eye(lifting.n), *(jnp.kron(self.mixing, np.eye(k)) for k in widths)) * self.active
+        )
+
+    def positions(self) -> tuple[np.ndarray, np.ndarray]:
+        """The feature and the channel of each entry of [Z, U, Ż], for the taps of `lifted_taps`."""
+        lifting = self.lifting
+        n, m, functions = lifting.n, lifting.m, 1 + lifting.x_basis.dimension
+        x = np.indices((functions, n)).reshape(2, -1)
+        u = np.indices((1 + lifting.u_basis.dimension, m)).reshape(2, -1) + np.array([[0], [n]])
+        z = np.hstack([x, u[:, m:]])
+        feature, channel = np.hstack([z, u[:, :m], z + np.array([[functions], [0]])])
+        return feature, channel
+
+
+class Features(NamedTuple):
+    """The moments of [Z, U, Ż] over the windows."""
+
+    mean: Float[Array, " 2d+m"]
+    gram: Float[Array, "2d+m 2d+m"]
+    noise: Float[Array, "d d"]  # the covariance of Z's sensor noise, with a floor for rounding errors
+    width: Float[Array, ""]
+
+
+def lifted_taps(
+    record: Record, windows: Windows, layout: Layout, rule: str, shape: Shape | None = None
+) -> Taps:
+    """Taps for a channel now and for its integral against each basis function, then for their derivatives.
+
+    With a `shape`, the windows are averaged with that weight over the room that they leave.
+    """
+    basis = layout.lifting.x_basis
+    nodes, weights = quadrature_rule(rule, max(96 // basis.pieces, 2 * basis.size + 8))
+    # Just inside each piece, so that a node on its end belongs to it.
+    theta = ((1e-12 + nodes * (1 - 2e-12)) * basis.widths[:, None] - basis.ends[:, None]).reshape(-1)
+    mixing = block_diag(np.ones((1, 1)), (weights * basis.widths[:, None]).reshape(-1, 1) * basis(theta))
+    taps = jnp.hstack([part @ mixing for part in windows.taps(record, jnp.append(0.0, -theta))])
+    if shape is None:
+        return taps
+    shifts = (np.arange(TAPS) - np.arange(TAPS)[:, None]) * record.cell / windows.room
+    weights = jnp.where((shifts >= 0) & (shifts <= 1), evaluate(shape, 1 - 2 * shifts), 0)
+    return weights @ taps / weights[0].sum()
+
+
+def evaluate(shape: Shape, s: Array) -> Array:
+    """A user's window at each of the points `s`, clipped to its support."""
+    return jnp.vectorize(lambda point: jnp.asarray(shape(point), float))(jnp.clip(s, -1, 1))
+
+
+def lifted_moments(record: Record, windows: Windows, taps: Taps, layout: Layout, model: Model) -> Features:
+    """The moments of the features that `lifted_taps` give."""
+    n, d = record.n, layout.lifting.dimension
+    sums = moments(record, windows, taps, hold=model.hold)
+    feature, channel = layout.positions()
+    flat = feature * (n + record.m) + channel
+    gram = sums.gram.reshape(sums.mean.size, -1)[flat][:, flat]
+    # Kinks and disturbances inflate the differences, but the noise can be no more than the model leaves over.
+    sensor = jnp.minimum(record.noise, model.regression.predicted / jnp.diag(model.regression.noise_gain))
+    feature, channel = feature[:d], channel[:d]
+    noise = (
+        sums.noise[feature][:, feature]
+        * (channel[:, None] == channel)
+        * jnp.pad(sensor, (0, record.m))[channel]
+    )
+    return Features(sums.mean.reshape(-1)[flat], gram, noise + 1e-13 * np.eye(d), windows.width)

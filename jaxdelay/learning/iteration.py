@@ -1,0 +1,149 @@
+"""The second half of `learn`: policy iteration on the integrals, and the design that comes of it."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from .. import checks
+from ..linear.basis import Legendre
+from ..linear.controller import Controller, as_controller
+from ..linear.design import Design, Iterates
+from ..linear.lifting import Lifting
+from ..linear.plant import DelaySystem
+from ..linear.value import Value
+from ..linear.weights import integral_action
+from ..results import JaxdelayError, Result, is_traced
+from . import methods
+from .integrals import Integrals
+from .plants import as_plant, operating_point, unscaled
+from .record import Units
+from .report import LearnReport
+from .status import LearnStatus
+from .verification import Judge, appoint, regret
+
+
+def policy_iteration(
+    integrals: Integrals,
+    Q: Any,
+    R: Any,
+    *,
+    initial: Any = None,
+    delta: Any = 1e-6,
+    setpoint: Any = None,
+    integral: Any = (),
+    integral_weight: Any = None,
+    throw: bool = True,
+) -> Design:
+    """Learn the controller that minimises ∫ x'Q x + u'R u dt from a log's `integrals`.
+
+    Args:
+        Q, R: Each a number, a diagonal or a matrix.
+        initial: A stabilising gain or `Controller` to iterate from. Every iterate is kept.
+        delta: The iteration stops when the gain changes by less than this share of its size.
+        setpoint: The state to regulate to. By default it is the origin if the log shows no offset, and
+            otherwise the equilibrium nearest the log's mean.
+        integral, integral_weight: Integral action, as in `lqr`.
+        throw: Whether a refusal raises. Otherwise it shows in `design.result`.
+    """
+    n, m = integrals.layout.lifting.n, integrals.layout.lifting.m
+    Q, R = checks.weights(Q, R, n, m)
+    integral, weight = integral_action(integral, integral_weight, Q, m)
+    if integral and integrals.settings.method == "paper":
+        raise JaxdelayError('Algorithm 1 has no integral action. Use method="paired" with `integral`.')
+    if not is_traced(delta) and not 0 < delta < 1:
+        raise JaxdelayError(f"delta must lie between 0 and 1, but is {delta}.")
+    if initial is not None:
+        initial = as_controller(initial, DelaySystem(np.zeros((n, n)), np.zeros((n, m)), tau=0))
+    setpoint = None if setpoint is None else checks.shaped("setpoint", setpoint, (n,))
+    design = _design(integrals, Q, R, initial, delta, setpoint, weight, integral)
+    return design.result.raise_if_failed(design) if throw else design
+
+
+@functools.partial(jax.jit, static_argnames="integral")
+def _design(
+    integrals: Integrals,
+    Q: Array,
+    R: Array,
+    initial: Controller | None,
+    delta: Array,
+    setpoint: Any,
+    weight: Any,
+    integral: tuple[int, ...],
+) -> Design:
+    settings, units, model = integrals.settings, integrals.units, integrals.found.model
+    lifting, unit = _in_log_units(integrals.layout.lifting, integral, units)
+    x_unit, u_unit, e_unit = unit[: lifting.n], units.scale[lifting.n :], unit[lifting.blocks[3]]
+    weight = None if weight is None else weight * jnp.outer(e_unit, e_unit)
+    Q, R = Q * jnp.outer(x_unit, x_unit), R * jnp.outer(u_unit, u_unit)
+    judge = appoint(model, integrals.layout, Q, R, integral, weight)
+    first = None if initial is None else lifting.gain(initial) * unit / u_unit[:, None]
+    problem = methods.Problem(integrals, judge, first, delta)
+    fill = settings.safeguards.fill and integrals.layout.mixing is None
+    solved = (
+        methods.paper if settings.method == "paper" else methods.paired if fill else methods.paired_unfilled
+    )(problem)
+
+    point, held = operating_point(model, units, setpoint)
+    used = np.array(settings.used_lags)
+    plant = as_plant(
+        unscaled(model.regression.theta, units)[:, used],
+        units.span * model.lags[used],
+        bool(lifting.u_basis.size),
+        point,
+    )
+    K, Ks = (gain * u_unit[:, None] / unit for gain in (solved.K, solved.iteration.K))
+    P, Ps = (value * units.span / jnp.outer(unit, unit) for value in (solved.P, solved.iteration.P))
+    x_op, u_op, (state_names, input_names) = plant.x_op, plant.u_op, settings.names
+    return Design(
+        lifting.controller(
+            K, x_op=x_op, u_op=u_op, plant=plant, state_names=state_names, input_names=input_names
+        ),
+        Value(P, lifting, x_op),
+        Iterates(Ks, Ps, solved.iteration.count, lifting, x_op, u_op),
+        _result(problem, solved, held),
+        LearnReport.of(problem, solved, plant),
+    )
+
+
+def _in_log_units(
+    scaled: Lifting, integral: tuple[int, ...], units: Units
+) -> tuple[Lifting, Float[Array, " d"]]:
+    """The lifting in the log's unit of time, and the size of a scaled unit of each of its entries."""
+    x_basis, u_basis = (Legendre(b.ends * units.span, b.size) for b in (scaled.x_basis, scaled.u_basis))
+    x, u = units.scale[: scaled.n], units.scale[scaled.n :]
+    histories = jnp.append(jnp.tile(x, x_basis.dimension), jnp.tile(u, u_basis.dimension)) * units.span**0.5
+    unit = jnp.concatenate([x, histories, x[np.array(integral, int)] * units.span])
+    return Lifting(x_basis, u_basis, scaled.n, scaled.m, integral), unit
+
+
+def _result(problem: methods.Problem, solved: methods.Solution, held: Array) -> Result:
+    integrals, judge, run = problem.integrals, problem.judge, solved.iteration
+    verify = integrals.settings.safeguards.verify
+    unstable_start = (
+        ~run.evaluated & (run.count == 1) & (problem.first is not None) & (integrals.products is None)
+    )
+    if verify and problem.first is not None:
+        unstable_start = ~jnp.isfinite(
+            regret(*jax.lax.stop_gradient((judge, problem.first @ problem.embedding)))
+        )
+    trusted = ~jnp.isfinite(solved.verdict.excess) | solved.verdict.safe
+    result = Result.first(
+        (verify & _too_coarse(judge, integrals.rate), LearnStatus.BASIS_TOO_SMALL),
+        (verify & ~judge.stabilisable, LearnStatus.NOT_STABILISABLE),
+        (unstable_start, LearnStatus.UNSTABLE_INITIAL),
+        (~solved.full_rank, LearnStatus.RANK_DEFICIENT),
+        (verify & ~trusted, LearnStatus.UNCERTAIN),
+        (~(run.evaluated & run.converged) | (verify & ~solved.verdict.safe), LearnStatus.NOT_CONVERGED),
+        (~held, LearnStatus.NO_EQUILIBRIUM),
+    )
+    return Result(jnp.where(integrals.refusal != 0, integrals.refusal, result.code), LearnStatus)
+
+
+def _too_coarse(judge: Judge, rate: Array) -> Array:
+    """Whether the states oscillate too often within a piece of history for the judge to follow."""
+    size = judge.sizes[0]
+    return (size > 0) & (rate * judge.lifting.x_basis.widths.max() / 2 + 2 > size)

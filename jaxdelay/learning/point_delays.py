@@ -1,0 +1,219 @@
+"""Regression of the windowed derivative on the states and inputs at a few lags.
+
+The lags are 0, the given delays, and one free lag. A structure says which of them enter for the states and
+which for the inputs, and whether the input is held.
+"""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int
+
+from .algebra import masked, quadratic, solve
+from .record import Record
+from .windows import Moments, Windows, moments
+
+NOW, GIVEN, FREE = range(3)
+# The delayed lags of the states, and the lags of the inputs.
+_TERMS: list[tuple[tuple[int, ...], tuple[int, ...]]] = [
+    *(((), inputs) for inputs in ((NOW,), (GIVEN,), (NOW, GIVEN), (FREE,), (NOW, FREE), (GIVEN, FREE))),
+    *(((lag,), inputs) for lag in (GIVEN, FREE) for inputs in ((NOW,), (lag,), (NOW, lag))),
+    ((GIVEN, FREE), (NOW,)),
+    ((GIVEN,), (FREE,)),
+    ((FREE,), (GIVEN,)),
+]
+# Indexed by structure, lag (NOW, GIVEN, FREE) and kind of channel (state, input).
+STRUCTURES = np.array([[(k in (NOW, *x), k in u) for k in range(3)] for x, u in _TERMS] * 2)
+HELD = np.repeat([False, True], len(_TERMS))
+SEARCHED = STRUCTURES[:, FREE].any(1)
+
+_RIDGE = 1e-12
+# Residuals below this share of the derivative's variance say nothing more about the structure.
+_NEGLIGIBLE = 1e-8
+_SCAN = 48
+
+
+class Regression(NamedTuple):
+    """x' = Σ_k theta[:, k] [x, u](t - lags[k]) + a constant. Vectors have an entry for each state's row."""
+
+    theta: Float[Array, "n lags channels"]
+    gram: Float[Array, "p p"]  # of the regressors
+    signal: Float[Array, " n"]  # variance of the derivative
+    residual: Float[Array, " n"]  # variance of the residual
+    predicted: Float[Array, " n"]  # the part of it that the instruments predict
+    noise_gain: Float[Array, "n n"]  # its response to each state's sensor noise
+    # A Gauss-Newton step in the free lag: half the derivatives of `predicted`, and that of theta.
+    slope: Float[Array, " n"]
+    curvature: Float[Array, " n"]
+    drift: Float[Array, "n p"]
+
+
+class Model(NamedTuple):
+    """A regression with its structure, and a verdict on what it leaves over."""
+
+    regression: Regression
+    lags: Float[Array, " lags"]
+    structure: Int[Array, ""]
+    mask: Bool[Array, "lags channels"]
+    mean: Float[Array, "lags+2 channels"]
+    score: Float[Array, ""]  # lower is better
+    variance: Float[Array, " n"]  # of the residual's mean, so that theta's covariance is this over the Gram
+    bias: Float[Array, " n"]  # the residual's variance that neither noise nor a disturbance explains
+    fits: Bool[Array, ""]
+    count: Float[Array, ""]
+    independent: Float[Array, ""]
+
+    @property
+    def hold(self) -> Bool[Array, ""]:
+        return jnp.asarray(HELD)[self.structure]
+
+
+def lag_taps(record: Record, windows: Windows, lags: Float[Array, " lags"]) -> Array:
+    """Taps for each lag, then for the derivative now and at the free lag."""
+    values, slopes = windows.taps(record, lags)
+    return jnp.hstack([values, slopes[:, :1], slopes[:, -1:]])
+
+
+def regress(sums: Moments, mask: Bool[Array, "lags channels"], n: int) -> Regression:
+    """Least squares on the masked regressors, or two-stage least squares if the moments are instrumented."""
+    p, channels, keep = mask.size, mask.shape[1], mask.reshape(-1)
+    gram, covariance = (block.reshape(sums.mean.size, -1) for block in (sums.gram, sums.covariance))
+    regressors = masked(gram[:p, :p], keep, _RIDGE)
+    solved = solve(regressors, keep[:, None] * gram[:p, p:])
+    theta = solved[:, :n].T
+    error = jnp.hstack([-theta, np.eye(n, 2 * channels)])
+    # The residual's derivative in the free lag, less what the regressors can absorb of it.
+    drift = theta[:, -channels:] @ solved[:, channels:].T
+    change = jnp.hstack([-drift, np.zeros((n, channels)), theta[:, -channels:]])
+    signal = jnp.diag(covariance)[p : p + n] + 1e-30
+    on_states = error.reshape(n, -1, channels)[..., :n]
+    return Regression(
+        theta.reshape(n, *mask.shape),
+        regressors,
+        signal,
+        jnp.maximum(quadratic(error, covariance, error), 1e-14 * signal),
+        jnp.maximum(quadratic(error, gram, error), 1e-14 * signal),
+        (on_states * (sums.noise @ on_states)).sum(1),
+        quadratic(change, gram, error),
+        jnp.maximum(quadratic(change, gram, change), 0),
+        drift,
+    )
+
+
+def lag_step(regression: Regression) -> Float[Array, ""]:
+    """The Gauss-Newton step in the free lag, with each row weighted by its own precision."""
+    weights = 1 / (regression.residual + 1e-10 * regression.signal)
+    return -(weights @ regression.slope) / (weights @ regression.curvature + 1e-30)
+
+
+def assess(record: Record, sums: Moments, lags: Array, structure: Array, instrumented: bool) -> Model:
+    """The model of one structure."""
+    n, terms, hold = record.n, jnp.asarray(STRUCTURES)[structure], jnp.asarray(HELD)[structure]
+    mask = terms[np.r_[NOW, [GIVEN] * (len(lags) - 2), FREE]][:, np.repeat([0, 1], [n, record.m])]
+    sums = sums.reading(hold, n)
+    fit, unknowns = regress(sums, mask, n), mask.sum()
+    floor, spare = _NEGLIGIBLE * fit.signal, jnp.maximum(sums.independent - unknowns, 1)
+    variance = fit.residual / spare * jnp.maximum(sums.independent, 1) / spare
+    if instrumented:
+        # The past must not predict the residual by more than chance.
+        surplus = sums.instruments - unknowns
+        bias = jnp.maximum(fit.predicted - variance * (surplus + 3 * jnp.sqrt(2 * surplus)), 0)
+        fits, score = (bias <= floor).all(), (fit.predicted / variance).sum() + 2 * n * unknowns
+    else:
+        noise = fit.noise_gain @ record.noise
+        bias, fits = jnp.maximum(fit.residual - 1.5 * noise, 0), (fit.residual <= 2 * noise + floor).all()
+        # Residuals count in units of sensor noise, which a model cannot shrink by filtering both sides.
+        level = (fit.residual + floor) / (noise + fit.noise_gain @ floor / sums.noise[-2, -2])
+        score = jnp.log(level).sum() * jnp.minimum(sums.independent / 2, 50)
+    score += 3 * n * unknowns + 6 * terms[FREE].any() + 2 * hold
+    limit = jnp.where(fits, jnp.where(np.arange(len(lags)) < len(lags) - 1, np.inf, 0.6), 0.25)
+    score = jnp.where((_differencing(record, sums, fit, lags) > limit).any(), np.inf, score)
+    score = jnp.nan_to_num(score, nan=1e300)
+    return Model(
+        fit, lags, structure, mask, sums.mean, score, variance, bias, fits, sums.count, sums.independent
+    )
+
+
+def _differencing(record: Record, sums: Moments, fit: Regression, lags: Array) -> Float[Array, " lags"]:
+    """For each short lag, the share of the derivative that the model takes from x(t - lag) - x(t).
+
+    That difference is the derivative itself, so it fits any log, and leaves the input with no effect.
+    """
+    n, k = record.n, np.arange(len(lags))
+    block = sums.covariance[:, :n, :, :n]
+    difference = block[k, :, k] - block[k, :, 0] - block[0, :, k] + block[0, :, 0]
+    Ad = fit.theta[..., :n]
+    share = (jnp.einsum("ika,kab,ikb->ki", Ad, difference, Ad) / fit.signal).max(1)
+    return jnp.sqrt(jnp.maximum(share, 1e-30)) * (lags**2 * jnp.mean(record.rates**2) < 1)
+
+
+def best_model(record: Record, windows: Windows, lags: Array, allowed: Bool[Array, " structures"]) -> Model:
+    """The model with the best score at these lags. At most one allowed structure may use the free lag."""
+    sums = moments(record, windows, lag_taps(record, windows, lags))
+    one = functools.partial(assess, record, sums, lags, instrumented=windows.own_inputs is not None)
+    order = jnp.argsort(~allowed, stable=True)[: (~SEARCHED).sum() + 1]
+    models = jax.lax.map(one, order)
+    best = jnp.where(allowed[order], jnp.minimum(models.score, 1e301), np.inf).argmin()
+    return jax.tree.map(lambda leaf: leaf[best], models)
+
+
+def search(record: Record, windows: Windows, lags: Array, allowed: Array) -> tuple[Array, Float[Array, ""]]:
+    """The best structure with a free lag, and that lag. Each structure is scanned and refined by itself."""
+    record, windows, lags = jax.lax.stop_gradient((record, windows, lags))
+    candidates, spacing = jnp.asarray(np.flatnonzero(SEARCHED)), 1 / _SCAN
+
+    def at(lag: Array, structures: Array) -> tuple[Array, Array]:
+        trial = lags.at[-1].set(lag)
+        sums = moments(record, windows, lag_taps(record, windows, trial), thin=True)
+
+        def one(structure: Array) -> tuple[Array, Array]:
+            model = assess(record, sums, trial, structure, windows.own_inputs is not None)
+            return model.score, lag_step(model.regression)
+
+        return jax.lax.map(one, structures)
+
+    def refine(job: tuple[Array, Array]) -> tuple[Array, Array]:
+        structure, start = job
+
+        def advance(carry: Any) -> Any:
+            count, _, lag, _ = carry
+            (score,), (step,) = at(lag, structure[None])
+            return (
+                count + 1,
+                lag,
+                jnp.clip(
+                    lag + step, jnp.maximum(start - spacing, spacing / 2), jnp.minimum(start + spacing, 1)
+                ),
+                score,
+            )
+
+        def going(carry: Any) -> Any:
+            return allowed[structure] & (carry[0] < 16) & (jnp.abs(carry[2] - carry[1]) > 1e-7)
+
+        _, lag, _, score = jax.lax.while_loop(going, advance, (0, -start, start, np.inf))
+        return score, jnp.abs(lag)
+
+    grid = spacing * jnp.arange(1, _SCAN + 1)
+    scanned = jax.lax.map(lambda lag: at(lag, candidates)[0], grid)
+    scores, found = jax.lax.map(refine, (candidates, grid[scanned.argmin(0)]))
+    best = jnp.where(allowed[candidates], jnp.minimum(scores, 1e301), np.inf).argmin()
+    return candidates[best], found[best]
+
+
+@jax.custom_jvp
+def at_minimum(record: Record, windows: Windows, lags: Array, structure: Array) -> Float[Array, " lags"]:
+    """`lags`, whose free one is at this structure's best already, with the derivatives that this implies."""
+    return lags
+
+
+@at_minimum.defjvp
+def _at_minimum_jvp(primals: Any, tangents: Any) -> Any:
+    def improved(record: Record, windows: Windows, lags: Array, structure: Array) -> Array:
+        sums = moments(record, windows, lag_taps(record, windows, lags))
+        step = lag_step(assess(record, sums, lags, structure, windows.own_inputs is not None).regression)
+        return lags.at[-1].add(jnp.where(lags[-1] < 1, step, 0))
+
+    return primals[2], jax.jvp(improved, primals, tangents)[1]

@@ -1,0 +1,136 @@
+"""Judging a learned gain on the point-delay model, and on every plant that the log cannot tell from it."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import scipy.linalg
+from jaxtyping import Array, Bool, Complex, Float
+
+from ..linear.basis import Legendre
+from ..linear.iteration import Gain
+from ..linear.lifting import Lifting, lift
+from ..linear.matrix_equations import Square, lyapunov, riccati
+from ..linear.weights import state_weight
+from .algebra import solve
+from .features import Layout
+from .plants import as_plant
+from .point_delays import Model
+
+# A judge with fewer Legendre functions than this could be wrong about stability.
+_LEAST_SIZE = 8
+# Chance must be four standard errors short of destabilising the loop, and the misfit a factor of two.
+_MOST_CHANCE, _MOST_BIAS = 0.25, 0.5
+
+
+class Judge(NamedTuple):
+    """The point-delay model on a lifting at least as fine as the learner's, and its optimum."""
+
+    lifting: Lifting
+    sizes: tuple[Array, Array]
+    F: Square
+    G: Float[Array, "d m"]
+    W: Square
+    R: Float[Array, "m m"]
+    K: Gain
+    P: Square
+    stabilisable: Bool[Array, ""]
+    starts: Float[Array, "d m+n"]  # a kick through each input, then each constant history
+
+
+class Verdict(NamedTuple):
+    """How a gain does. `chance` and `bias` are the loop's uncertainty as shares of its distance from instability."""
+
+    excess: Float[Array, ""]
+    chance: Float[Array, ""]
+    bias: Float[Array, ""]
+
+    @property
+    def safe(self) -> Bool[Array, ""]:
+        return jnp.isfinite(self.excess) & (self.chance < _MOST_CHANCE) & (self.bias < _MOST_BIAS)
+
+    @property
+    def consistent(self) -> Bool[Array, ""]:
+        """Whether the gain is as near the model's optimum as the model is likely to be to the truth."""
+        return self.excess < 1e-7 + jnp.minimum(self.chance**2 + self.bias**2, 0.02)
+
+
+def lifted_model(
+    model: Model, lifting: Lifting, sizes: tuple[Any, Any], theta: Any = None
+) -> tuple[Array, Array]:
+    """(F, G) of the model, or of other coefficients at its lags."""
+    return lift(
+        as_plant(model.regression.theta if theta is None else theta, model.lags, True), lifting, sizes
+    )
+
+
+def appoint(
+    model: Model, layout: Layout, Q: Square, R: Array, integral: tuple[int, ...], weight: Any
+) -> Judge:
+    """The judge of gains on `layout`."""
+    own, n = layout.lifting, layout.lifting.n
+    bases = (Legendre(b.ends, max(b.size, _LEAST_SIZE) * bool(b.size)) for b in (own.x_basis, own.u_basis))
+    lifting = Lifting(*bases, n, own.m, integral)
+    x_size, u_size = (jnp.maximum(size, _LEAST_SIZE) * (size > 0) for size in (layout.x_size, layout.u_size))
+    F, G = lifted_model(model, lifting, (x_size, u_size))
+    improve = solve(R, G.T)
+    W = state_weight(F, G @ improve, Q, integral, weight)
+    P, stabilisable = riccati(F, G @ improve, W)
+    kicks = jnp.pad(model.regression.theta[..., n:].sum(1), ((0, len(F) - n), (0, 0)))
+    starts = jnp.hstack([kicks, lifting.constants])
+    return Judge(lifting, (x_size, u_size), F, G, W, R, improve @ P, P, stabilisable, starts)
+
+
+def embedding(small: Lifting, large: Lifting) -> Float[np.ndarray, "small large"]:
+    """The matrix that takes the smaller lifted state from the larger, on the same pieces."""
+    pairs = (small.x_basis, large.x_basis, small.n), (small.u_basis, large.u_basis, small.m)
+    blocks = [np.kron(np.kron(np.eye(a.pieces), np.eye(a.size, b.size)), np.eye(k)) for a, b, k in pairs]
+    return scipy.linalg.block_diag(np.eye(small.n), *blocks, np.eye(len(small.integral)))
+
+
+def regret(judge: Judge, K: Gain) -> Float[Array, ""]:
+    """J/J* - 1 on the model, the larger after a kick and from constant histories. It is inf if K is unstable."""
+    extra, stable = lyapunov(judge.F - judge.G @ K, (K - judge.K).T @ judge.R @ (K - judge.K))
+    groups = np.repeat(np.eye(2), [len(K), judge.lifting.n], axis=0)
+    costs = [((matrix @ judge.starts) * judge.starts).sum(0) @ groups for matrix in (extra, judge.P)]
+    return jnp.where(stable, (costs[0] / (costs[1] + 1e-300)).max(), np.inf)
+
+
+def verdict(judge: Judge, model: Model, rate: Array, K: Gain) -> Verdict:
+    """Judge the gain K, given on the judge's lifting. `rate` is the log's bandwidth.
+
+    An error Δ in the coefficients changes the loop, broken at the input, by Δ's response to the regressors
+    that a signal added there would cause. The loop stays stable while that change is below one.
+    """
+    n, lifting, theta = judge.lifting.n, judge.lifting, model.regression.theta
+    s = 1j * rate * np.geomspace(0.01, 100, 96)
+    shifts = jnp.exp(-s[:, None] * model.lags)
+    plant = s[:, None, None] * np.eye(n, theta.shape[2]) - jnp.einsum("wk,ikc->wic", shifts, theta)
+    controller = lifting.controller(K)
+    nodes, weights = lifting.x_basis.quadrature(lifting.size + 12)
+    kernels = jnp.concatenate([controller.K1(nodes), controller.Ku(nodes)], axis=-1)
+    law = jnp.tensordot(weights * jnp.exp(s[:, None] * nodes), kernels, 1)
+    law += jnp.hstack([controller.K0, np.eye(lifting.m)])
+    law += controller.Ki @ np.eye(theta.shape[2])[list(lifting.integral)] / s[:, None, None]
+    response = _inverse(jnp.concatenate([plant, law], axis=1))
+    regressors = (shifts[:, :, None, None] * model.mask[..., None] * response[:, None, :, n:]).reshape(
+        len(s), -1, lifting.m
+    )
+    covariance = solve(model.regression.gram, np.eye(model.mask.size))
+    seen = jnp.einsum("wpa,pq,wqb->wab", regressors.conj(), covariance, regressors)
+    gains = jnp.einsum("wai,wab,wbi->wi", response[:, n:, :n].conj(), seen, response[:, n:, :n]).real
+    chance, bias = jnp.sqrt((gains @ jnp.stack([model.variance, model.bias], axis=1)).max(0))
+    return Verdict(regret(judge, K), chance, bias)
+
+
+def _inverse(matrices: Complex[Array, "batch k k"]) -> Complex[Array, "batch k k"]:
+    """Gauss-Jordan elimination without pivoting: a few digits do here, and it vectorises over the batch."""
+    k = matrices.shape[-1]
+
+    def eliminate(i: Array, table: Array) -> Array:
+        row = table[:, i] / table[:, i, i, None]
+        return (table - table[:, :, i, None] * row[:, None]).at[:, i].set(row)
+
+    table = jnp.concatenate([matrices, jnp.broadcast_to(np.eye(k), matrices.shape)], axis=-1)
+    return jax.lax.fori_loop(0, k, eliminate, table)[..., k:]

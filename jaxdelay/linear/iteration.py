@@ -1,0 +1,45 @@
+"""The loop of policy iteration, whatever evaluates the policies: a model or data."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int
+
+Gain = Float[Array, "m d"]
+# From a gain to its value P, the improved gain, and whether the evaluation succeeded.
+Step = Callable[[Gain], tuple[Float[Array, "d d"], Gain, Bool[Array, ""]]]
+
+MOST_ITERATES = 48
+
+
+class Iteration(NamedTuple):
+    """Each gain and its value. Rows from `count` on repeat the last."""
+
+    K: Float[Array, "rows m d"]
+    P: Float[Array, "rows d d"]
+    count: Int[Array, ""]
+    evaluated: Bool[Array, ""]
+    converged: Bool[Array, ""]
+
+
+def iterate(step: Step, K: Gain, delta: Any) -> Iteration:
+    """Evaluate and improve from K, until the gain changes by less than the share `delta` of its size."""
+
+    def advance(carry: tuple[Iteration, Gain]) -> tuple[Iteration, Gain]:
+        (Ks, Ps, i, _, _), K = carry
+        P, better, evaluated = step(K)
+        converged = (i > 0) & (jnp.linalg.norm(K - Ks[i - 1]) <= delta * jnp.linalg.norm(K))
+        return Iteration(Ks.at[i].set(K), Ps.at[i].set(P), i + 1, evaluated, converged), better
+
+    def going(carry: tuple[Iteration, Gain]) -> Bool[Array, ""]:
+        return (carry[0].count < MOST_ITERATES) & carry[0].evaluated & ~carry[0].converged
+
+    m, d = K.shape
+    gains, values = jnp.zeros((MOST_ITERATES, m, d)), jnp.zeros((MOST_ITERATES, d, d))
+    start = Iteration(gains, values, jnp.array(0), jnp.array(True), jnp.array(False))
+    done, _ = jax.lax.while_loop(going, advance, (start, K))
+    kept = jnp.minimum(np.arange(MOST_ITERATES), done.count - 1)
+    return done._replace(K=done.K[kept], P=done.P[kept])

@@ -14,9 +14,8 @@ from .breakpoints import Marks
 from .buffers import put, take
 from .equation import Equation
 from .past import Past, Pieces
-from .runge_kutta import NODES, STAGES
 from .state import Entry, Problem, first_marks
-from .step import Stretch, resolution
+from .step import Stretch, nodes, resolution
 
 
 class Tape(NamedTuple):
@@ -74,7 +73,7 @@ def pull_back(varied: Problem, fixed: Problem, tape: Tape, d_xs: Array, d_ring: 
         return ts, equation.t0, equation.x0, point, first_marks(equation).times
 
     last, d_ring = tape.past.count - 1, d_ring or _zeros(tape.past.ring.copies(1))
-    reads = STAGES if callable(equation.tau) else len(NODES), len(tape.marks.passed) - tape.marks.first_delay
+    reads = len(nodes(equation)), len(tape.marks.passed) - tape.marks.first_delay
     numbers = jnp.full(reads, last)
     owed = Owed(numbers, _zeros(d_ring.take(numbers)), jnp.int32(0), _zeros(equation.t0))
     sweep = Sweep(

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Int
@@ -33,6 +34,6 @@ def _apart(array: Array, index: Array, access: Callable[[], Array], never: Calla
     From JAX 0.12, XLA takes two accesses to long arrays in one loop for work worth two threads, and then runs
     the loop one operation at a time, thirty times more slowly.
     """
-    if array.nbytes < _LONG:
+    if array.nbytes < _LONG or jax.__version_info__ < (0, 12):
         return access()
     return lax.cond(index.ravel()[0] != -1, access, never)

@@ -42,6 +42,7 @@ def _run_jvp(primals: tuple[Problem, Limits], tangents: tuple[Problem, Any]) -> 
 
 
 def _outcome(problem: Problem, limits: Limits) -> Outcome:
+    limits.check()
     state, xs, _ = integrate(problem, limits.steps, limits.window)
     pieces = None
     if limits.dense:

@@ -15,6 +15,9 @@ from ..results import JaxdelayError, is_traced
 from ..signals import Signal, intercept
 from .breakpoints import Rough
 
+# Under jit, so that the stages share one trace and one derivative.
+_evaluate = jax.jit(jax.core.eval_jaxpr, static_argnums=0)
+
 
 class Traced(eqx.Module):
     """A function of arrays, with whatever it closed over as leaves, and without its dead code."""
@@ -28,7 +31,7 @@ class Traced(eqx.Module):
         self.constants = [jnp.asarray(constant) for constant in closed.consts]
 
     def __call__(self, *arrays: Array) -> Array:
-        return jax.core.eval_jaxpr(self.jaxpr, self.constants, *arrays)[0]
+        return _evaluate(self.jaxpr, self.constants, *arrays)[0]
 
 
 class Equation(eqx.Module):

@@ -18,7 +18,7 @@ from jax.experimental.xla_metadata import set_xla_metadata
 from jax.extend.core import subjaxprs
 
 # XLA refuses to compile the hinted loop if it needs the runtime: LAPACK, callbacks, sorting and the like.
-_WRAPPERS = {"jit", "closed_call", "custom_jvp_call", "custom_vjp_call", "remat2", "add_any"}
+_WRAPPERS = {"jit", "closed_call", "custom_jvp_call", "custom_vjp_call", "remat2", "add_any", "empty2"}
 _RUNTIME = (
     "sort",
     "top_k",

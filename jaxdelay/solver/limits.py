@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 
 import jax
 
+from ..results import JaxdelayError
 from .runge_kutta import DEGREE
 from .solution import SolveStatus
 
@@ -53,6 +54,15 @@ class Limits:
         hinted = min(self.max_steps or 0, self._default(STORED_STEPS, STORED_NUMBERS))
         wanted = self.min_window or max(hinted, self._default(WINDOW, WINDOW_NUMBERS))
         return min(_power_of_two(wanted), self.tape)
+
+    def check(self) -> None:
+        """Refuse a store that no machine should be asked for."""
+        rows = self.tape if self.stores_all else self.window
+        if rows * self._width > 4 * MOST_NUMBERS:
+            raise JaxdelayError(
+                f"Keeping {rows:,} steps would take over {8 * rows * self._width / 1e9:.0f} GB of memory. Lower "
+                "max_steps or window, or solve in several parts."
+            )
 
     def for_derivatives(self) -> "Limits":
         return replace(self, stores_all=True)

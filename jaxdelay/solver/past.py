@@ -86,9 +86,8 @@ class Past(NamedTuple):
 
         def stride(walk: tuple[Array, Array]) -> tuple[Array, Array]:
             found, reached = walk
-            return found + sum(
-                (start(reached + k + 1) < t).astype(jnp.int32) for k in range(STRIDE)
-            ), reached + STRIDE
+            starts = start(reached + jnp.arange(1, STRIDE + 1, dtype=reached.dtype)[:, None])
+            return found + sum((each < t).astype(found.dtype) for each in starts), reached + STRIDE
 
         first = lax.while_loop(
             lambda i: too_late(i).any(), lambda i: i - too_late(i), jnp.maximum(near, oldest)

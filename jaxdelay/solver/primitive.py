@@ -18,6 +18,8 @@ from .fusion import fused
 
 Flat = Callable[..., Sequence[Any]]
 
+FEW_TANGENTS = 16
+
 _loop_p = Primitive("delay_loop")
 _loop_p.multiple_results = True
 
@@ -95,28 +97,29 @@ def _batch(
     # Every member gets a tangent of its own, so that JAX sums the cotangents of those that are shared.
     shared = {k for k in range(points) if axes[k] is None}
     operands = [
-        y if k in shared else batching.bdim_at_front(y, axis, size)
-        for k, (y, axis) in enumerate(zip(operands, axes, strict=True))
+        y if k in shared else batching.bdim_at_front(y, axes[k], size) for k, y in enumerate(operands)
     ]
-
-    def each(function: Flat, together: bool) -> Flat:
-        def batched(*xs: Any) -> Sequence[Any]:
-            def member(own: list) -> Sequence[Any]:
-                return function(*(xs[k] if k in shared else y for k, y in enumerate(own)))
-
-            own = [None if k in shared else y for k, y in enumerate(xs)]
-            # A processor runs one small loop from its registers, faster than any batch that it has to gather.
-            return (
-                jax.vmap(member)(own) if together or jax.default_backend() != "cpu" else lax.map(member, own)
-            )
-
-        return batched
-
-    # Tangents at one point, as in a Jacobian, share all their steps.
-    forward = each(forward, together=len(shared) == points and len(operands) > points and size > 8)
+    # A processor runs one small loop after another faster than a batch that it has to gather and scatter.
+    # But many tangents at one point, as in a Jacobian, share all their steps.
+    in_turn = jax.default_backend() == "cpu"
+    forward = _each(forward, shared, in_turn and not (len(shared) == points and size > FEW_TANGENTS))
+    backward = backward and _each(backward, shared, in_turn)
     like = [jax.core.ShapedArray((size, *aval.shape), aval.dtype) for aval in avals]
-    outputs = _bind(forward, backward and each(backward, False), operands[:points], operands[points:], like)
+    outputs = _bind(forward, backward, operands[:points], operands[points:], like)
     return outputs, [0] * len(outputs)
+
+
+def _each(function: Flat, shared: set[int], in_turn: bool) -> Flat:
+    """`function` over the first axis of all operands but those with the numbers `shared`."""
+
+    def batched(*operands: Any) -> Sequence[Any]:
+        def member(own: list) -> Sequence[Any]:
+            return function(*(operands[k] if k in shared else y for k, y in enumerate(own)))
+
+        own = [None if k in shared else y for k, y in enumerate(operands)]
+        return lax.map(member, own) if in_turn else jax.vmap(member)(own)
+
+    return batched
 
 
 _loop_p.def_impl(_run)

@@ -1,31 +1,30 @@
 """The Dormand-Prince 5(4) pair with an interpolant of order five. It knows nothing about delays.
 
-Another stepper needs the same names: `NODES`, `STAGES`, `DEGREE`, and a `step` that returns a `Step`.
+Another stepper needs the same names: `NODES`, `DEGREE`, and a `step` that returns a `Step`.
 """
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jaxtyping import Array, Float
 
-# In increasing order. Some are used twice, which saves looking back twice.
-NODES = (0.0, 1 / 5, 3 / 10, 4 / 5, 8 / 9, 1.0)
-STAGES = 9
+# The last two stages serve the interpolant. They repeat earlier nodes, which saves looking back again.
+NODES = np.array([0, 1 / 5, 3 / 10, 4 / 5, 8 / 9, 1, 1, 1 / 5, 4 / 5])
 DEGREE = 5
+_END = 6
 
-_WEIGHTS = (
-    (1 / 5,),
-    (3 / 40, 9 / 40),
-    (44 / 45, -56 / 15, 32 / 9),
-    (19372 / 6561, -25360 / 2187, 64448 / 6561, -212 / 729),
-    (9017 / 3168, -355 / 33, 46732 / 5247, 49 / 176, -5103 / 18656),
-    (35 / 384, 0, 500 / 1113, 125 / 192, -2187 / 6784, 11 / 84),
-)
-_ERROR = (71 / 57600, 0, -71 / 16695, 71 / 1920, -17253 / 339200, 22 / 525, -1 / 40)
-# The weights of θ²(1 - θ)², which raises Hermite's cubic to order four.
-_BULGE = (
+
+def _row(*weights: float) -> np.ndarray:
+    return np.pad(weights, (0, len(NODES) - len(weights)))
+
+
+_SLOPES = np.eye(len(NODES))
+_MEAN = _row(35 / 384, 0, 500 / 1113, 125 / 192, -2187 / 6784, 11 / 84)
+_ERROR = _row(71 / 57600, 0, -71 / 16695, 71 / 1920, -17253 / 339200, 22 / 525, -1 / 40)
+_BULGE = _row(
     -12715105075 / 11282082432,
     0,
     87487479700 / 32700410799,
@@ -34,10 +33,35 @@ _BULGE = (
     -1453857185 / 822651844,
     69997945 / 29380423,
 )
-# Two more slopes, taken on that quartic, fix a quintic: it has the step's mean slope and four of its slopes.
-_EXTRA = 1, 3
-_POWERS = np.arange(1, DEGREE + 1)
-_QUINTIC = np.linalg.inv([np.ones(DEGREE), *(_POWERS * NODES[k] ** (_POWERS - 1) for k in (0, -1, *_EXTRA))])
+
+
+def _quartic(theta: float) -> np.ndarray:
+    """Shampine's interpolant: Hermite's cubic, and a bulge that raises its order to four."""
+    rest = 1 - theta
+    cubic = theta * (3 - 2 * theta) * _MEAN + rest**2 * _SLOPES[0] - theta * rest * _SLOPES[_END]
+    return theta * (cubic + theta * rest**2 * _BULGE)
+
+
+def _quintic() -> np.ndarray:
+    """The polynomial with the step's mean slope, its slopes at both ends, and two taken on the quartic."""
+    powers, stages = np.arange(1, DEGREE + 1), [0, _END, _END + 1, _END + 2]
+    conditions = [np.ones(DEGREE), *(powers * NODES[stage] ** (powers - 1) for stage in stages)]
+    return np.linalg.solve(conditions, [_MEAN, *_SLOPES[stages]])
+
+
+_WEIGHTS = np.array(
+    [
+        _row(0.0),
+        _row(1 / 5),
+        _row(3 / 40, 9 / 40),
+        _row(44 / 45, -56 / 15, 32 / 9),
+        _row(19372 / 6561, -25360 / 2187, 64448 / 6561, -212 / 729),
+        _row(9017 / 3168, -355 / 33, 46732 / 5247, 49 / 176, -5103 / 18656),
+        _MEAN,
+        *map(_quartic, NODES[_END + 1 :]),
+    ]
+)
+_POLYNOMIAL = _quintic()
 
 
 class Step(NamedTuple):
@@ -48,25 +72,31 @@ class Step(NamedTuple):
     polynomial: Float[Array, "degree+1 *state"]
 
 
-def step(slope_at: Callable[[int, Array], Array], x: Float[Array, "*state"], h: Float[Array, ""]) -> Step:
-    """Advance by `h`, where `slope_at(i, x)` is the derivative at the node `NODES[i]`."""
-    slopes = [slope_at(0, x)]
-    for weights in _WEIGHTS:
-        mean = _combine(weights, slopes)
-        end = x + h * mean
-        slopes.append(slope_at(min(len(slopes), len(NODES) - 1), end))
-    first, last, bulge = slopes[0], slopes[-1], _combine(_BULGE, slopes)
+def step(slope_at: Callable[[Any, Array], Any], x: Array, h: Array, unroll: bool) -> tuple[Step, Any]:
+    """Advance by `h`, where `slope_at(stage, x)` gives the derivative at `NODES[stage]` and a side result.
 
-    def quartic(theta: float) -> Array:
-        rest = 1 - theta
-        weights = theta * (3 - 2 * theta), rest**2, -theta * rest, theta * rest**2
-        return x + theta * h * _combine(weights, [mean, first, last, bulge])
+    Unrolled stages run faster. A loop compiles faster, and returns the side results of all stages.
+    """
 
-    known = [mean, first, last, *(slope_at(k, quartic(NODES[k])) for k in _EXTRA)]
-    higher = [_combine(row, known) for row in _QUINTIC[1:].tolist()]
-    return Step(end, last, h * _combine(_ERROR, slopes), jnp.stack([x, first, *higher]))
+    def stage(slopes: Array, item: tuple[Array, Array]) -> tuple[Array, Any]:
+        number, weights = item
+        slope, side = slope_at(number, x + h * sum(weights[k] * slopes[k] for k in range(len(NODES) - 1)))
+        return lax.dynamic_update_index_in_dim(slopes, slope, number, 0), side
+
+    slopes: Any = []
+    if unroll:
+        for number, weights in enumerate(_WEIGHTS):
+            slope, sides = slope_at(number, x + h * _combine(weights, slopes) if number else x)
+            slopes.append(slope)
+    else:
+        blank = jnp.zeros((len(NODES), *x.shape), x.dtype)
+        slopes, sides = lax.scan(stage, blank, (np.arange(len(NODES)), _WEIGHTS.astype(x.dtype)))
+    polynomial = jnp.stack([x, slopes[0], *(_combine(weights, slopes) for weights in _POLYNOMIAL[1:])])
+    return Step(
+        x + h * _combine(_MEAN, slopes), slopes[_END], h * _combine(_ERROR, slopes), polynomial
+    ), sides
 
 
-def _combine(weights: Sequence[float], slopes: Sequence[Array]) -> Array:
-    first, *rest = (weight * slope for weight, slope in zip(weights, slopes, strict=True) if weight)
+def _combine(weights: np.ndarray, slopes: Sequence[Array]) -> Array:
+    first, *rest = (weight * slopes[k] for k, weight in enumerate(weights.tolist()) if weight)
     return sum(rest, first)

@@ -13,13 +13,15 @@ from .breakpoints import Crossing, Marks
 from .equation import Equation
 from .past import Past, Pieces, clip
 
+_DISTINCT_NODES, _NODE_OF_STAGE = np.unique(runge_kutta.NODES, return_inverse=True)
+
 
 class Reading(NamedTuple):
     """What the stages of a step read from the past."""
 
-    index: Int[Array, "stages delays"]
+    index: Int[Array, "nodes delays"]
     # The time that chose each piece.
-    time: Float[Array, "stages delays"]
+    time: Float[Array, "nodes delays"]
 
 
 class Stretch(NamedTuple):
@@ -57,29 +59,30 @@ class Stretch(NamedTuple):
 
         `nudge` is added to the pieces read: its gradient is theirs, at no cost in the length of the past.
         """
-        equation, readings = self.equation, []
-        times = self._inside(t + np.array(runge_kutta.NODES, t.dtype) * (end - t))
+        equation, h = self.equation, (end - t).astype(x.dtype)
+        times = self._inside(t + nodes(equation).astype(t.dtype) * (end - t))
+        if not callable(equation.tau):
+            # Constant delays let all stages look back at once.
+            lagged, reading = self._recall(past, times[:, None] - equation.tau, near, nudge)
+            times, lagged = jnp.unstack(times), jnp.unstack(lagged)
 
-        def recall(times: Array) -> Array:
-            done = sum(len(reading.index) for reading in readings)
-            extra = jax.tree.map(lambda y: y[done : done + len(times)], nudge)
-            lagged, reading = self._recall(past, times, near, extra)
-            readings.append(reading)
-            return lagged
+            def slope_at(stage: int, x: Array) -> tuple[Array, Reading]:
+                return equation.rhs(
+                    times[_NODE_OF_STAGE[stage]], x, lagged[_NODE_OF_STAGE[stage]], self.pieces
+                ), reading
 
-        # Constant delays let all stages look back at once.
-        constant = None if callable(equation.tau) else recall(times[:, None] - equation.tau)
+            return runge_kutta.step(slope_at, x, h, unroll=True)
 
-        def slope_at(node: int, x: Array) -> Array:
-            if constant is not None:
-                return equation.rhs(times[node], x, constant[node], self.pieces)
+        def look_and_slope_at(stage: Array, x: Array) -> tuple[Array, Reading]:
+            time, extra = jax.tree.map(lambda y: lax.dynamic_slice_in_dim(y, stage, 1), (times, nudge))
             # The error of a stage can take a vanishing delay below zero.
-            delays = equation.delays(times[node], x)
-            lagged = recall(times[node] - jnp.where(delays < 0, 0, delays)[None])
-            return equation.rhs(times[node], x, lagged[0], self.pieces)
+            delays = equation.delays(time[0], x)
+            lagged, (index, key) = self._recall(
+                past, time - jnp.where(delays < 0, 0, delays)[None], near, extra
+            )
+            return equation.rhs(time[0], x, lagged[0], self.pieces), Reading(index[0], key[0])
 
-        step = runge_kutta.step(slope_at, x, (end - t).astype(x.dtype))
-        return step, jax.tree.map(lambda *parts: jnp.concatenate(parts), *readings)
+        return runge_kutta.step(look_and_slope_at, x, h, unroll=False)
 
     def follow(
         self, step: runge_kutta.Step, piece: Pieces, crossing: Crossing, mark: Array
@@ -134,6 +137,11 @@ def _with_derivative_of(other: Array, value: Array) -> Array:
 
 
 _with_derivative_of.defjvp(lambda primals, tangents: (_with_derivative_of(*primals), tangents[0]))
+
+
+def nodes(equation: Equation) -> np.ndarray:
+    """The fractions of a step at which it reads the past."""
+    return runge_kutta.NODES if callable(equation.tau) else _DISTINCT_NODES
 
 
 def rounding(t: Array) -> Array:

@@ -1,0 +1,102 @@
+"""Compilation, memory, long runs and dense output."""
+
+import types
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxdelay as jd
+from tests.solver.problems import decay, decay_from_one
+
+GAIN = 1.0
+
+
+def test_new_numbers_do_not_recompile():
+    traces = []
+
+    def f(t, x, lagged, args):
+        traces.append(t)
+        return -args["a"] * lagged[0]
+
+    jd.solve(f, 1, [0, 3], 1, {"a": 1.0}, rtol=1e-6)
+    count = len(traces)
+    x = jd.solve(f, 2.0, np.array([0, 4.0]), 0.5, {"a": 0.7}, rtol=1e-9).xs[-1, 0]
+    assert len(traces) == count
+    assert x == pytest.approx(2 * decay_from_one(4, 0.7, 0.5), abs=1e-8)
+
+
+def test_a_lambda_written_in_a_loop_compiles_once():
+    traces = []
+    for _ in range(3):
+        jd.solve(lambda t, x, lagged, _: traces.append(None) or -lagged[0], 1, [0, 3], 1)
+    assert len(traces) == 2
+
+
+def test_a_changed_global_or_attribute_is_not_ignored(monkeypatch):
+    settings = types.SimpleNamespace(gains=np.ones(1))
+
+    def last():
+        return jd.solve(lambda t, x, z, _: -GAIN * settings.gains * z[0], 1, [0, 0.5], 1).xs[-1, 0]
+
+    assert last() == pytest.approx(0.5)
+    monkeypatch.setitem(globals(), "GAIN", 2.0)
+    assert last() == pytest.approx(0)
+    settings.gains[0] = 2
+    assert last() == pytest.approx(-1)
+
+
+def test_a_plain_call_grows_its_window_over_half_a_million_steps():
+    sol = jd.solve(decay, 1, [0, 10], 1, 1.0, dt=2e-5)
+    assert sol.stats["num_steps"] == 500_000
+    assert sol.xs[-1, 0] == pytest.approx(decay_from_one(10), abs=1e-11)
+
+
+def test_memory_follows_the_window_and_not_the_steps():
+    def last(a):
+        return jd.solve(decay, jnp.cos, [0, 20_000.5], np.pi / 2, a, max_steps=10**6, window=256).xs[-1, 0]
+
+    for function, exact in (last, np.cos(20_000.5)), (lambda a: jax.jvp(last, (a,), (1.0,))[1], None):
+        compiled = jax.jit(function).lower(1.0).compile()
+        assert compiled.memory_analysis().temp_size_in_bytes < 200_000
+        assert exact is None or compiled(1.0) == pytest.approx(exact, abs=1e-3)
+
+
+def test_dense_output_covers_the_history_and_grows_as_needed():
+    sol = jd.solve(decay, jnp.cos, [0, 4000], np.pi / 2, 1.0, dense=True)
+    assert sol.stats["num_steps"] > 2**14
+    t = np.array([[-1, 0, 0.3], [7.7, 1234.5, 4000]])
+    np.testing.assert_allclose(sol.evaluate(t)[..., 0], np.cos(t), atol=2e-5)
+    assert sol.evaluate(0.3).shape == (1,)
+    assert np.isnan(jax.jit(lambda t: sol.evaluate(t))(4001.0))
+    with pytest.raises(jd.JaxdelayError, match="ends at 4000"):
+        sol.evaluate(4001)
+
+
+def test_evaluate_needs_dense_output():
+    with pytest.raises(jd.JaxdelayError, match="dense=True"):
+        jd.solve(decay, 1, [0, 10], 1, 1.0).evaluate(1.0)
+
+
+def test_a_run_may_have_no_length_or_repeated_outputs():
+    assert jd.solve(decay, 1, [2, 2], 1, 1.0).xs.tolist() == [[1], [1]]
+    np.testing.assert_allclose(jd.solve(decay, 1, [0, 0, 0.5, 0.5], 1, 1.0).xs[:, 0], [1, 1, 0.5, 0.5])
+
+
+@pytest.mark.parametrize(
+    ("states", "identity"),
+    [
+        (3, lambda z: jnp.linalg.solve(2 * jnp.eye(3) + 0 * jnp.outer(z, z), 2 * z)),
+        (3, lambda z: jax.pure_callback(np.asarray, jax.ShapeDtypeStruct(z.shape, z.dtype), z)),
+        (3, lambda z: jnp.sort(z).at[np.array([2, 0])].set(z[:2])),
+        (49, lambda z: z.reshape(7, 7) @ z.reshape(7, 7) / 7 / z.reshape(7, 7)),
+        (64, lambda z: z.reshape(8, 8) @ z.reshape(8, 8) / 8 / z.reshape(8, 8)),
+        (5000, lambda z: z.mean() + 0 * z),
+        (1, lambda z, ones=jd.Signal(np.linspace(0, 1, 9000), np.ones(9000)): z * ones(0.5)),
+    ],
+    ids=["LAPACK", "callback", "sort and scatter", "small product", "product", "long sum", "long constant"],
+)
+def test_f_may_use_what_cannot_be_compiled_into_one_loop(states, identity):
+    xs = jd.solve(lambda t, x, z, _: -identity(z[0]).ravel(), np.ones(states), [0, 1.5], 0.3).xs
+    np.testing.assert_allclose(xs[-1], decay_from_one(1.5, tau=0.3), atol=1e-8)

@@ -169,11 +169,17 @@ def _tune(plant: DelaySystem, Q: Any, R: Any, best: ModelValue, start: Any, firs
     thetas = jnp.stack([first / unit, theta])
     values, stable = jax.vmap(value, (0, None))(jax.lax.stop_gradient(thetas), 0.0)
     values = jnp.where(stable[:, None, None], lifting.extend(values), np.inf)
-    return thetas * unit * free, values, steps.astype(int), discounts.astype(int), slope <= 1e-5
+    return (
+        jnp.nan_to_num(thetas * unit * free),
+        values,
+        steps.astype(int),
+        discounts.astype(int),
+        slope <= 1e-5,
+    )
 
 
 def _descend(objective: Any, poles: Callable[[Array], Array], theta: Array) -> Any:
-    """Minimise at falling discount rates, at each of which the last gain is stable, and then at none."""
+    """Minimise at falling discount rates, at each of which the last gain is stable, then at none."""
 
     def lower(carry: Any) -> Any:
         theta, discount, steps, rounds, _ = carry
@@ -198,7 +204,7 @@ def _descend(objective: Any, poles: Callable[[Array], Array], theta: Array) -> A
 def _minimise(
     objective: Callable[[Array], Array], theta: Array, tolerance: Any
 ) -> tuple[Array, Array, Array]:
-    """L-BFGS until the gradient is below `tolerance` or no step helps: (minimiser, steps, gradient's size)."""
+    """L-BFGS until the gradient is below `tolerance` or no step helps: (minimiser, steps, slope)."""
     search = optax.scale_by_zoom_linesearch(max_linesearch_steps=40, initial_guess_strategy="one")
     optimiser = optax.lbfgs(linesearch=search)
     value_and_grad = optax.value_and_grad_from_state(objective)
@@ -207,7 +213,7 @@ def _minimise(
         theta, state, count, _, _ = carry
         value, slope = value_and_grad(theta, state=state)
         move, state = optimiser.update(slope, state, theta, value=value, grad=slope, value_fn=objective)
-        helps = optax.tree.get(state, "value") <= value + 1e-9
+        helps = (optax.tree.get(state, "value") - value <= 1e-9) & jnp.isfinite(move).all()
         slope = jnp.where(helps, optax.tree.get(state, "grad"), slope)
         return (
             jnp.where(helps, theta + move, theta),

@@ -30,8 +30,8 @@ def one_at_a_time(function: Callable[..., Any]) -> Callable[..., Any]:
     return lambda *arrays: (looped if jax.default_backend() == "cpu" else function)(*arrays)
 
 
-def _double(step: Any, state: tuple[Square, ...]) -> tuple[Square, Float[Array, ""]]:
-    """Repeat `step` on (E, H, ...) until the transition matrix E has decayed. Return H and E's size."""
+def _double(step: Any, state: tuple[Square, ...]) -> tuple[Square, Square, Float[Array, ""]]:
+    """Repeat `step` on (E, H, ...) until the transition matrix E has decayed. Return H, E and its size."""
 
     def going(carry: Any) -> Any:
         count, size, _ = carry
@@ -41,13 +41,15 @@ def _double(step: Any, state: tuple[Square, ...]) -> tuple[Square, Float[Array, 
         state = step(*carry[2])
         return carry[0] + 1, jnp.abs(state[0]).sum(), state
 
-    _, size, (_, H, *_) = jax.lax.while_loop(going, advance, (0, jnp.ones(()), state))
-    return (H + H.T) / 2, size
+    _, size, (E, H, *_) = jax.lax.while_loop(going, advance, (0, jnp.ones(()), state))
+    return (H + H.T) / 2, E, size
 
 
 def _mean_rate(F: Square) -> Float[Array, ""]:
-    """The geometric mean of the eigenvalues' sizes: a Cayley shift that does not depend on units."""
-    return jnp.exp(jnp.log(jnp.abs(jnp.diag(jax.lax.linalg.lu(F)[0]))).mean())
+    """The geometric mean of the eigenvalues' sizes, or zero if F is singular but for rounding."""
+    lu = jnp.abs(jax.lax.linalg.lu(F)[0])
+    pivots, cancelled = jnp.diag(lu), jnp.tril(lu * lu.T, -1).sum(1)
+    return jnp.exp(jnp.log(jnp.where(pivots > 1e-14 * cancelled, pivots, 0)).mean())
 
 
 @one_at_a_time
@@ -58,8 +60,9 @@ def _lyapunov(F: Square, W: Square) -> Solved:
     eye = np.eye(len(F))
     inverse = jnp.linalg.inv(F - shift * eye)
     start = eye + 2 * shift * inverse, 2 * shift * inverse.T @ W @ inverse
-    P, size = _double(lambda E, H: (E @ E, H + E.T @ H @ E), start)
-    return P, size <= _DECAYED
+    P, _, size = _double(lambda E, H: (E @ E, H + E.T @ H @ E), start)
+    # A matrix that is singular but for rounding does not count as stable.
+    return P, (size <= _DECAYED) & (jnp.abs(F * slow.T).sum() < 1e14)
 
 
 def lyapunov(F: Square, W: Square) -> Solved:
@@ -83,7 +86,7 @@ def policy_value(
 
 def _riccati_pass(
     F: Square, S: Square, W: Square, shift: Float[Array, ""]
-) -> tuple[Square, Float[Array, ""]]:
+) -> tuple[Square, Square, Float[Array, ""]]:
     d, eye = len(F), np.eye(len(F))
     inverse = jnp.linalg.inv(F - shift * eye)
     other = jnp.linalg.inv(F - shift * eye + S @ inverse.T @ W)
@@ -99,7 +102,7 @@ def _riccati_pass(
 @one_at_a_time
 def _riccati(F: Square, S: Square, W: Square) -> Solved:
     """Doubling, repeated on the remaining defect until that is at rounding level. One pass is usual."""
-    # The factor keeps the shift off F's own eigenvalues, which equal the mean in textbook cases.
+    # This shift does not depend on units. The factor keeps it off F's own eigenvalues in textbook cases.
     shift = 0.618 * _mean_rate(jnp.block([[F, -S], [-W, -F.T]]))
     rates = abs(F * F.T).sum(0) ** 0.5
 
@@ -110,9 +113,10 @@ def _riccati(F: Square, S: Square, W: Square) -> Solved:
 
     def correct(carry: Any) -> Any:
         count, P, defect, _, _ = carry
-        X, size = _riccati_pass(F - S @ P, S, defect, shift)
-        # From P = 0 an unstable mode that W does not see is never damped. From a definite P it is.
-        P = jnp.where(size < _EXPLODED, P + X, shift / jnp.trace(S) * 1e-8**count * np.eye(len(F)))
+        X, E, size = _riccati_pass(F - S @ P, S, defect, shift)
+        # An unstable mode that W does not see is never damped, unless the next pass starts with a price on it.
+        growth = jnp.nan_to_num((E / size) ** 2).sum(0) + 1e-20
+        P += jnp.where(size < _EXPLODED, X, jnp.diag(shift * growth / (growth @ jnp.diag(S))))
         drift, feedback = F.T @ P, P @ S @ P
         defect = drift + drift.T - (feedback + feedback.T) / 2 + W
         terms = abs(F * P).sum(0) + abs(jnp.diag(rates * P)) + abs(jnp.diag(feedback)) + jnp.diag(W)

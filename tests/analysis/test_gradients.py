@@ -55,7 +55,7 @@ def test_the_delay_that_a_controller_was_designed_for_has_a_derivative():
     # By the envelope theorem the fixed optimal controller's cost changes as the optimum does.
     optimum = [jd.lqr(turning(8.0, tau), Q, R).value([1, 1]) for tau in (1.3 - 1e-5, 1.3 + 1e-5)]
     slope = jax.grad(lambda tau: jd.cost(turning(8.0, tau), controller, Q, R, [1, 1]))(1.3)
-    assert slope == pytest.approx((optimum[1] - optimum[0]) / 2e-5, rel=1e-7)
+    assert slope == pytest.approx(float(optimum[1] - optimum[0]) / 2e-5, rel=1e-7)
 
 
 def test_the_abscissa_is_differentiable():

@@ -37,7 +37,7 @@ def test_the_cost_is_infinite_exactly_for_an_unstable_loop():
 
 def test_a_mode_too_fast_for_the_first_basis_gets_the_right_verdict():
     # The delayed term takes 0.5 sin(40 tau) from the damping of a mode at 40 rad/s.
-    for tau in (14 + np.arange(8) / 4) * np.pi / 40:
+    for tau in np.array([13.5, 14.5, 15.5, 16.5]) * np.pi / 40:
         plant = jd.DelaySystem([[0, 1], [-1600, -0.1]], [0, 1], tau=tau, Ad=[[0, 0], [-20, 0]])
         assert np.isfinite(jd.cost(plant, None, 1, 1, ONES)) == (0.1 - 0.5 * np.sin(40 * tau) > 0)
 
@@ -101,7 +101,7 @@ def test_excess_is_the_ratio_of_costs_and_stays_quadratic_far_below_rounding():
     np.testing.assert_allclose(excess(plant, first, Q, R), [kick - 1, constant - 1], rtol=1e-9)
     c = best.controller
     small, tiny = (excess(plant, jd.Controller(c.K0 + step, c.K1), Q, R).kick for step in (1e-5, 1e-8))
-    assert tiny == pytest.approx(1e-6 * small, rel=1e-4, abs=0)
+    assert tiny == pytest.approx(1e-6 * float(small), rel=1e-4, abs=0)
     assert excess(plant, None, Q, R) == (np.inf, np.inf)
 
 

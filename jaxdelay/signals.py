@@ -3,7 +3,7 @@
 import contextlib
 import contextvars
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
@@ -42,38 +42,50 @@ class Signal(eqx.Module):
         """The times at which the signal (if held) or its slope may jump."""
         return self.ts
 
-    def piece(self, t: Float[ArrayLike, "*times"]) -> Int[Array, "*times"]:
-        """The index of the last sample at or before `t`, which is -1 before the first."""
-        return jnp.searchsorted(jnp.asarray(self.ts), jnp.asarray(t), side="right") - 1
+    def segment(self, t: Float[Array, "*times"]) -> "Segment":
+        """The samples on either side of `t`."""
+        ts, values = jnp.asarray(self.ts), jnp.asarray(self.values)
+        rows = self.rows(jnp.searchsorted(ts, t, side="right"))
+        return Segment(ts[rows], values[rows])
+
+    def rows(self, passed: Int[Array, "*times"]) -> Int[Array, "2 *times"]:
+        """The numbers of the samples on either side of a time that has so many at or before it."""
+        return jnp.clip(jnp.stack([passed - 1, passed]), 0, len(self.ts) - 1)
 
     def __call__(self, t: Float[ArrayLike, "*times"]) -> Float[Array, "*times_and_shape"]:
-        ts, values, t = jnp.asarray(self.ts), jnp.asarray(self.values), jnp.asarray(t, dtype=float)
-        piece = _find_piece.get()(self, t)
-        left, right = jnp.maximum(piece, 0), jnp.minimum(piece + 1, len(ts) - 1)
+        t = jnp.asarray(t, dtype=float)
+        (start, end), (first, last) = _find_segment.get()(self, t)
         if self.hold:
-            return values[left]
-        width = ts[right] - ts[left]
-        share = jnp.where(width > 0, t - ts[left], 0) / jnp.where(width > 0, width, 1)
-        share = share.reshape(share.shape + (1,) * (values.ndim - 1)).astype(values.dtype)
-        return values[left] + share * (values[right] - values[left])
+            return first
+        share = jnp.where(end > start, t - start, 0) / jnp.where(end > start, end - start, 1)
+        return first + (last - first) * share.reshape(t.shape + (1,) * (first.ndim - t.ndim)).astype(
+            first.dtype
+        )
 
 
-FindPiece = Callable[[Signal, Array], Array]
-_find_piece: contextvars.ContextVar[FindPiece] = contextvars.ContextVar("find_piece", default=Signal.piece)
+class Segment(NamedTuple):
+    """Two neighbouring samples of a signal. Outside its samples they are the same one."""
+
+    ts: Float[Array, "2 *times"]
+    values: Float[Array, "2 *times_and_shape"]
+
+
+FindSegment = Callable[[Signal, Array], Segment]
+_find_segment: contextvars.ContextVar[FindSegment] = contextvars.ContextVar("find", default=Signal.segment)
 
 
 @contextlib.contextmanager
-def intercept(find_piece: FindPiece) -> Iterator[None]:
-    """Have every signal that is called meanwhile ask `find_piece` in place of `Signal.piece`.
+def intercept(find: FindSegment) -> Iterator[None]:
+    """Have every signal that is called meanwhile ask `find` in place of `Signal.segment`.
 
     This is how the integrator learns which signals an equation reads, and at what times, and how it keeps
-    each on one piece for the whole of a step.
+    each on one segment for the whole of a step.
     """
-    token = _find_piece.set(find_piece)
+    token = _find_segment.set(find)
     try:
         yield
     finally:
-        _find_piece.reset(token)
+        _find_segment.reset(token)
 
 
 class Multisine(eqx.Module):

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
+from ..signals import Segment
 from .breakpoints import Marks
 from .buffers import put, take
 from .equation import Equation
@@ -41,6 +42,7 @@ class Sweep(NamedTuple):
 
     number: Int[Array, ""]
     equation: Equation
+    samples: list[Segment]
     t: Float[Array, ""]
     x: Float[Array, "1 n"]
     ring: Pieces
@@ -48,9 +50,7 @@ class Sweep(NamedTuple):
     owed: Owed
 
     def flush(self) -> "Sweep":
-        # A loop over the pieces, unlike a scatter, compiles into the sweep.
-        flat = jax.tree.map(lambda y: y.reshape(-1, *y.shape[2:]), self.owed[:2])
-        ring, _ = lax.scan(lambda ring, item: (_deposit(ring, *item), None), self.ring, flat)
+        ring = _deposit_each(self.ring, *self.owed[:2])
         return self._replace(ring=ring, marks=_deposit(self.marks, *self.owed[2:]))
 
 
@@ -70,19 +70,23 @@ def pull_back(varied: Problem, fixed: Problem, tape: Tape, d_xs: Array, d_ring: 
     def start(varied: Problem) -> tuple[Any, ...]:
         equation, ts, _ = eqx.combine(varied, fixed)
         point = Past.start(equation.t0, equation.x0, 1).latest
-        return ts, equation.t0, equation.x0, point, first_marks(equation).times
+        return ts, _samples(equation), equation.t0, equation.x0, point, first_marks(equation).times
 
     last, d_ring = tape.past.count - 1, d_ring or _zeros(tape.past.ring.copies(1))
     reads = len(nodes(equation)), len(tape.marks.passed) - tape.marks.first_delay
     numbers = jnp.full(reads, last)
     owed = Owed(numbers, _zeros(d_ring.take(numbers)), jnp.int32(0), _zeros(equation.t0))
     sweep = Sweep(
-        last, *_zeros((varied.equation, equation.t0, equation.x0)), d_ring, _zeros(tape.marks.times), owed
+        last,
+        *_zeros((varied.equation, _samples(equation), equation.t0, equation.x0)),
+        d_ring,
+        _zeros(tape.marks.times),
+        owed,
     )
     sweep, d_ts = lax.scan(output, sweep, (ts, tape.sources, d_xs), reverse=True)
     sweep = sweep.flush()
     (d_start,) = jax.vjp(start, varied)[1](
-        (d_ts, sweep.t, sweep.x, sweep.ring.take(jnp.int32(0)), sweep.marks)
+        (d_ts, sweep.samples, sweep.t, sweep.x, sweep.ring.take(jnp.int32(0)), sweep.marks)
     )
     return d_start._replace(equation=jax.tree.map(jnp.add, d_start.equation, sweep.equation))
 
@@ -92,27 +96,39 @@ def _reverse_step(varied: Problem, fixed: Problem, tape: Tape, sweep: Sweep) -> 
     (t, end), polynomial = tape.past.ring.take(sweep.number).copies(1)
     passed, advanced, crossing, added = jax.tree.map(lambda y: take(y, sweep.number), tape.log)
     past, marks = tape.past._replace(count=sweep.number), replace(tape.marks, passed=passed)
-    shortest = resolution(t, eqx.combine(varied, fixed).ts)
+    equation, ts, _ = eqx.combine(varied, fixed)
+    stretch = Stretch.between(equation, marks, resolution(t, ts))
 
-    def replay(equation: Equation, t: Array, x: Array, mark: Array, nudge: Pieces) -> Any:
-        stretch = Stretch.between(eqx.combine(equation, fixed.equation), marks, shortest)
-        step, reading = stretch.step(past, t, x, end, sweep.owed.numbers[0], nudge)
+    def replay(varied: Equation, segments: list, t: Array, x: Array, mark: Array, nudge: Pieces) -> Any:
+        here = stretch._replace(equation=eqx.combine(varied, fixed.equation), segments=segments)
+        step, reading = here.step(past, t, x, end, sweep.owed.numbers[0], nudge)
         piece = Pieces(jnp.stack([t, end]), step.polynomial)
-        t1, x1 = stretch.follow(step, piece, crossing, mark)
+        t1, x1 = here.follow(step, piece, crossing, mark)
         return (jnp.where(advanced, t1, t), jnp.where(advanced, x1, x), piece), reading.index
 
-    nudge = _zeros(sweep.owed.pieces)
-    mark = take(marks.times, crossing.mark)
-    _, vjp, read = jax.vjp(replay, varied.equation, t, polynomial[0], mark, nudge, has_aux=True)
+    # Whatever the step takes from a long array is an input of its own, so its cotangent stays short.
+    inputs = stretch.segments, t, polynomial[0], take(marks.times, crossing.mark), _zeros(sweep.owed.pieces)
+    _, vjp, read = jax.vjp(replay, varied.equation, *inputs, has_aux=True)
     d_after = sweep.t + take(sweep.marks, added), sweep.x, sweep.ring.take(sweep.number)
-    d_equation, d_t, d_x, d_mark, d_read = vjp(d_after)
+    d_equation, d_segments, d_t, d_x, d_mark, d_read = vjp(d_after)
     d_equation = jax.tree.map(jnp.add, sweep.equation, d_equation)
+    d_samples = list(map(_deposit_each, sweep.samples, stretch.rows, d_segments))
     owed = Owed(read, d_read, crossing.mark, d_mark)
-    return Sweep(sweep.number - 1, d_equation, d_t, d_x, sweep.ring, sweep.marks, owed)
+    return Sweep(sweep.number - 1, d_equation, d_samples, d_t, d_x, sweep.ring, sweep.marks, owed)
 
 
 def _deposit(arrays: Any, index: Int[Array, ""], rows: Any) -> Any:
     return jax.tree.map(lambda array, row: put(array, index, take(array, index) + row), arrays, rows)
+
+
+def _deposit_each(arrays: Any, indices: Int[Array, "i j"], rows: Any) -> Any:
+    """Add rows at these indices. A loop, unlike a scatter, compiles into the sweep."""
+    flat = jax.tree.map(lambda y: y.reshape(-1, *y.shape[2:]), (indices, rows))
+    return lax.scan(lambda arrays, item: (_deposit(arrays, *item), None), arrays, flat)[0]
+
+
+def _samples(equation: Equation) -> list[Segment]:
+    return [Segment(signal.ts, signal.values) for signal in equation.signals]
 
 
 def _zeros(tree: Any) -> Any:

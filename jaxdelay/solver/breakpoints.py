@@ -16,6 +16,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
+from ..signals import Signal
 from .buffers import put, take
 
 # A jump in a higher derivative than this harms neither a method of order five nor its gradients.
@@ -27,6 +28,12 @@ class Rough(NamedTuple):
 
     times: Float[Array, " marks"]
     orders: Int[Array, " marks"]
+
+    @classmethod
+    def of(cls, signal: Signal) -> "Rough":
+        """A signal that is not held jumps only where it has two samples at one time."""
+        jumps = signal.hold | (jnp.diff(signal.ts, append=jnp.inf) == 0)
+        return cls(signal.ts, (~jumps).astype(jnp.int32))
 
 
 class Crossing(NamedTuple):
@@ -65,7 +72,7 @@ class Marks(eqx.Module):
         for rough, at in zip(lists, lookups, strict=True):
             fences = 1, 1 + room * (rough is lists[-1])
             times.append(jnp.pad(rough.times, fences, constant_values=(-jnp.inf, jnp.inf)))
-            orders.append(jnp.pad(rough.orders.astype(jnp.int32), fences))
+            orders.append(jnp.pad(rough.orders, fences))
             passed.append(size + (rough.times <= at[:, None]).sum(-1, dtype=jnp.int32))
             firsts += [size + 1] * len(at)
             size += len(rough.times) + 2

@@ -37,7 +37,7 @@ class Static:
 
     def _describe(self) -> Hashable:
         leaves, structure = jax.tree.flatten(self.tree)
-        return structure, _describe(leaves, (), {})
+        return structure, _describe(leaves, (), ())
 
     def __hash__(self) -> int:
         return hash(self.key)
@@ -59,19 +59,18 @@ class _Identity:
         return isinstance(other, _Identity) and self.value is other.value
 
 
-def _describe(value: Any, attributes: tuple[str, ...], within: dict[int, int]) -> Hashable:
+def _describe(value: Any, attributes: tuple[str, ...], within: tuple[Any, ...]) -> Hashable:
     """What code that names these attributes can see of `value`. `within` are the values that hold it."""
 
     def parts(*values: Any) -> Hashable:
-        inner = within | {id(value): len(within)}
-        return tuple(_describe(part, attributes, inner) for part in values)
+        return tuple(_describe(part, attributes, (*within, value)) for part in values)
 
     if value is None or isinstance(value, str | int | float):
         return repr(value)
     if isinstance(value, np.ndarray | np.generic):
         return value.shape, value.dtype, hash(value.tobytes())
-    if id(value) in within:
-        return within[id(value)]
+    if any(value is holder for holder in within):
+        return "itself"
     if isinstance(value, list | tuple | dict):
         return type(value), parts(*(value.items() if isinstance(value, dict) else value))
     if isinstance(value, MethodType):
@@ -85,11 +84,14 @@ def _describe(value: Any, attributes: tuple[str, ...], within: dict[int, int]) -
         cells = [cell.cell_contents for cell in value.__closure__ or () if _filled(cell)]
         outside = [value.__globals__.get(name) for name in names]
         return value.__code__, parts(value.__defaults__, value.__kwdefaults__, cells, outside)
-    if _from_library(value):
-        return _Identity(value)
-    if isinstance(value, ModuleType | type):
+    if isinstance(value, ModuleType | type) and not _from_library(value):
         return _Identity(value), parts(*(vars(value).get(name) for name in ("__call__", *attributes)))
-    return _Identity(value), parts(type(value), getattr(value, "__dict__", None))
+    if hasattr(value, "__dict__") and not _from_library(value):
+        return _Identity(value), parts(type(value), vars(value))
+    if callable(value) or isinstance(value, ModuleType | jax.Array):
+        return _Identity(value)
+    # It may have changed unseen, so the functions that read it count by their identity, as for `jax.jit`.
+    return _Identity(value), *(_Identity(each) for each in within if isinstance(each, FunctionType))
 
 
 @functools.lru_cache(maxsize=1024)

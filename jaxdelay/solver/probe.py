@@ -16,6 +16,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array
 
+from ..signals import Segment, Signal
 from .equation import Equation
 
 
@@ -27,7 +28,18 @@ def with_probe(equation: Equation, varied: Equation) -> Equation:
     rhs = _Rhs(
         equation.rhs, jax.tree.map(lambda y, v: v if v is None else _arbitrary(y), equation.rhs, varied.rhs)
     )
-    return replace(equation, rhs=rhs, history=history, x0=jnp.concatenate([equation.x0, change]))
+    signals = [
+        _with_change(signal, v.values is not None)
+        for signal, v in zip(equation.signals, varied.signals, strict=True)
+    ]
+    return replace(
+        equation, rhs=rhs, history=history, x0=jnp.concatenate([equation.x0, change]), signals=signals
+    )
+
+
+def _with_change(signal: Signal, varied: bool) -> Signal:
+    """A signal that carries the change in its values along a last axis."""
+    return Signal(signal.ts, jnp.stack([signal.values, varied * _arbitrary(signal.values)], -1), signal.hold)
 
 
 class _History(eqx.Module):
@@ -42,22 +54,31 @@ class _Rhs(eqx.Module):
     rhs: Callable[..., Array]
     change: Any
 
-    def __call__(self, t: Array, x: Array, lagged: Array, pieces: Array) -> Array:
+    def __call__(self, t: Array, x: Array, lagged: Array, segments: list[Segment]) -> Array:
+        def copy(k: int) -> tuple[Array, Array, list[Segment]]:
+            return (
+                x[k : k + 1],
+                lagged[:, k : k + 1],
+                [Segment(s.ts * (1 - k), s.values[..., k]) for s in segments],
+            )
+
         # The probe itself is never differentiated.
-        rhs, t_, x_, lagged_ = lax.stop_gradient((self.rhs, t, x, lagged))
+        rhs, time, point, change = lax.stop_gradient((self.rhs, t, copy(0), copy(1)))
         varied = jax.tree.map(lambda y, change: None if change is None else y, rhs, self.change)
         _, response = jax.jvp(
-            lambda varied, x, lagged: eqx.combine(varied, rhs)(t_, x, lagged, pieces),
-            (varied, x_[:1], lagged_[:, :1]),
-            (self.change, x_[1:], lagged_[:, 1:]),
+            lambda varied, point: eqx.combine(varied, rhs)(time, *point),
+            (varied, point),
+            (self.change, change),
         )
         # Nor may it fail the solve, by growing without bound or where f has no derivative.
         response = jnp.where(jnp.abs(response) < np.finfo(x.dtype).max ** 0.75, response, 0)
-        return jnp.concatenate([self.rhs(t, x[:1], lagged[:, :1], pieces), response])
+        return jnp.concatenate([self.rhs(t, *copy(0)), response])
 
 
 def _arbitrary(value: Array) -> Array:
     """A change of about the size of `value`, in no special direction."""
     size = lax.stop_gradient(jnp.abs(value))
-    size = jnp.where(size > 0, size, jnp.where(size.any(), size.max(initial=0), 1))
+    # A reduction over a long array would keep the loop from compiling as one function.
+    typical = size.ravel()[:1000].max(initial=0)
+    size = jnp.where(size > 0, size, jnp.where(typical > 0, typical, 1))
     return size * jnp.sin(1 + 2.4 * jnp.arange(value.size, dtype=value.dtype)).reshape(value.shape)

@@ -16,10 +16,10 @@ from ..results import JaxdelayError, Result, is_traced
 from .closures import Static
 from .control import Control
 from .derivatives import run
-from .equation import build
 from .limits import Limits
 from .solution import Solution, SolveStatus
 from .state import Problem
+from .tracing import build
 
 MOST_STEPS = 2**30
 

@@ -9,7 +9,9 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from . import runge_kutta
+from ..signals import Segment
 from .breakpoints import Crossing, Marks
+from .buffers import take
 from .equation import Equation
 from .past import Past, Pieces, clip
 
@@ -33,21 +35,27 @@ class Stretch(NamedTuple):
     equation: Equation
     behind: Float[Array, " lookups"]
     ahead: Float[Array, " lookups"]
-    pieces: Int[Array, " reads"]
+    # For each signal, the numbers of the samples around its reads, and those samples.
+    rows: list[Int[Array, "2 reads"]]
+    segments: list[Segment]
     in_history: Bool[Array, " delays"]
     # The shortest time that can be told from rounding.
     resolution: Float[Array, ""]
 
     @classmethod
     def between(cls, equation: Equation, marks: Marks, resolution: Array) -> "Stretch":
-        reads = slice(bool(equation.jumps), marks.first_delay)
-        pieces = marks.passed[reads] - np.array(marks.firsts[reads], np.int32)
-        in_history = marks.passed[reads.stop :] < marks.origin
-        return cls(equation, *marks.around(), pieces, in_history, resolution)
+        sizes = int(equation.has_jumps), *equation.read_counts
+        _, *passed, _ = jnp.split(marks.passed - np.array(marks.firsts, np.int32) + 1, np.cumsum(sizes))
+        rows = [signal.rows(count) for signal, count in zip(equation.signals, passed, strict=True)]
+        segments = [
+            Segment(take(s.ts, at), take(s.values, at)) for s, at in zip(equation.signals, rows, strict=True)
+        ]
+        in_history = marks.passed[marks.first_delay :] < marks.origin
+        return cls(equation, *marks.around(), rows, segments, in_history, resolution)
 
     def lookups(self, t: Float[Array, ""], x: Float[Array, "copies n"]) -> Float[Array, " lookups"]:
         lookups = self.equation.lookups(self._inside(t), x)
-        return jnp.concatenate([t[None], *lookups[1:]] if self.equation.jumps else lookups)
+        return jnp.concatenate([t[None], *lookups[1:]] if self.equation.has_jumps else lookups)
 
     def lookups_and_rates(self, t: Array, x: Array, slope: Array) -> tuple[Array, Array]:
         return jax.jvp(self.lookups, (t, x), (jnp.ones_like(t), slope))
@@ -68,7 +76,7 @@ class Stretch(NamedTuple):
 
             def slope_at(stage: int, x: Array) -> tuple[Array, Reading]:
                 return equation.rhs(
-                    times[_NODE_OF_STAGE[stage]], x, lagged[_NODE_OF_STAGE[stage]], self.pieces
+                    times[_NODE_OF_STAGE[stage]], x, lagged[_NODE_OF_STAGE[stage]], self.segments
                 ), reading
 
             return runge_kutta.step(slope_at, x, h, unroll=True)
@@ -80,7 +88,7 @@ class Stretch(NamedTuple):
             lagged, (index, key) = self._recall(
                 past, time - jnp.where(delays < 0, 0, delays)[None], near, extra
             )
-            return equation.rhs(time[0], x, lagged[0], self.pieces), Reading(index[0], key[0])
+            return equation.rhs(time[0], x, lagged[0], self.segments), Reading(index[0], key[0])
 
         return runge_kutta.step(look_and_slope_at, x, h, unroll=False)
 
@@ -101,7 +109,7 @@ class Stretch(NamedTuple):
         return t, x
 
     def _inside(self, t: Array) -> Array:
-        return self._confine(t.reshape(-1, 1), slice(0, 1)).reshape(t.shape) if self.equation.jumps else t
+        return self._confine(t.reshape(-1, 1), slice(0, 1)).reshape(t.shape) if self.equation.has_jumps else t
 
     def _confine(self, t: Array, lookups: slice) -> Array:
         """`t` moved between the marks of these lookups, with its derivative kept."""

@@ -117,18 +117,17 @@ def _row(kernel: Kernel, basis: Legendre) -> Float[Array | np.ndarray, "rows _"]
 
 
 @functools.cache
-def _unit_transport(size: int, pieces: int, active: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """On pieces of unit width, as rows over [y; c]: c', and the series and its slope at 0 and at each end."""
-    degree = np.arange(active + 1)
+def _unit_transport(size: int, pieces: int, active: int) -> tuple[np.ndarray, np.ndarray]:
+    """On pieces of unit width, as rows over [y; c]: c', and the coefficients of each piece's series."""
     recent, old = legendre(np.array([1.0, 0.0]), active + 1)
-    flows, values, slopes = [], [np.eye(1, 1 + pieces * size)[0]], []
+    inflow, flows = np.eye(1, 1 + pieces * size)[0], []
+    series = np.zeros((pieces, size + 1, len(inflow)))
     for k in range(pieces):
-        used, idle = np.split(np.eye(size, 1 + pieces * size, 1 + k * size), [active])
-        series = np.vstack([used, (values[-1] - recent[:-1] @ used) / recent[-1]])
-        flows += [(derivative_matrix(active + 1).T @ series)[:-1], -idle]
-        values.append(old @ series)
-        slopes.append(degree * (degree + 1) * np.stack([recent, -old]) @ series)
-    return np.vstack(flows), np.stack(values), np.stack([slopes[0][0], *(pair[1] for pair in slopes)])
+        used, idle = np.split(np.eye(size, len(inflow), 1 + k * size), [active])
+        series[k, : active + 1] = closed = np.vstack([used, (inflow - recent[:-1] @ used) / recent[-1]])
+        flows += [(derivative_matrix(active + 1).T @ closed)[:-1], -idle]
+        inflow = old @ closed
+    return np.vstack(flows), series
 
 
 def transport(
@@ -137,27 +136,31 @@ def transport(
     """The tau method's model of one channel y: the rows over [y; c] that give c' and y(t - lags).
 
     Each piece's series gets one more term, which makes it equal to the piece's inflow at its recent end. Its
-    outflow is read off the other end, and a lag that all but meets an end is read along the tangent there.
+    outflow is read off the other end, and a lag is read off the series of the piece that it lies in.
     """
     if active is None:
-        flow, values, slopes = _unit_transport(basis.size, basis.pieces, basis.size)
+        flow, series = _unit_transport(basis.size, basis.pieces, basis.size)
     else:
         every = [_unit_transport(basis.size, basis.pieces, size) for size in range(basis.size + 1)]
-        flow, values, slopes = jax.tree.map(lambda *tables: jnp.asarray(np.stack(tables))[active], *every)
-    widths = jnp.asarray(basis.widths)
+        flow, series = jax.tree.map(lambda *tables: jnp.asarray(np.stack(tables))[active], *every)
+    ends, widths = jnp.asarray(basis.ends), jnp.asarray(basis.widths)
     columns = jnp.append(1.0, jnp.repeat(widths**-0.5, basis.size))
-    ends = jnp.append(0.0, basis.ends)
-    nearest = jnp.abs(lags[:, None] - ends).argmin(1)
-    offset = (ends[nearest] - lags) / widths[jnp.maximum(nearest - 1, 0)]
-    reads = jnp.asarray(values)[nearest] + offset[:, None] * jnp.asarray(slopes)[nearest]
+    piece = (lags[:, None] > ends[:-1]).sum(1)
+    s, degree = (ends[piece] - lags) / widths[piece], np.arange(basis.size + 1)
+    # Just past the window the tangent serves, where the series itself would blow up.
+    values = legendre(jnp.where(s < 0, 0, s), len(degree)) * (
+        1 - jnp.where(s < 0, s, 0)[:, None] * degree * (degree + 1)
+    )
+    reads = jnp.einsum("ka,kac->kc", values, jnp.asarray(series)[piece])
     return columns[1:, None] * flow * columns, reads * columns
 
 
 def lift(
     plant: DelaySystem, lifting: Lifting, active: tuple[Any, Any] = (None, None)
 ) -> tuple[Float[Array, "d d"], Float[Array, "d m"]]:
-    """(F, G) of the finite model z' = F z + G u. Each delay must be zero or the end of a piece.
+    """(F, G) of the finite model z' = F z + G u. The delays must lie within the lifting's windows.
 
+    Costs and gains converge geometrically only if each delay is zero or the end of a piece.
     `active` holds basis sizes for x and u, which may be traced, up to the lifting's own. The model is then
     the one at those sizes, padded with states that decay by themselves.
     """

@@ -13,14 +13,16 @@ from .. import checks
 from ..results import Result, Status
 from .controller import Controller, as_controller
 from .design import Design, Iterates, Report
+from .iteration import Gain, iterate
 from .lifting import Lifting
-from .matrix_equations import policy_value, riccati, riccati_solution
+from .matrix_equations import Square, policy_value, riccati, riccati_solution
 from .plant import DelaySystem, require_plant
 from .resolution import Trial, live_model, refine
 from .value import ModelValue, Value
 from .weights import integral_action, state_weight
 
-_MOST_ITERATES = 48
+# Convergence is quadratic, so after a step this small only rounding errors are left.
+_DELTA = 1e-7
 
 
 class LqrStatus(Status):
@@ -133,8 +135,9 @@ def _solve(
         Ks, Ps, count = (improve @ P)[None], P[None], jnp.ones((), int)
         result = Result.first((~stable, LqrStatus.NOT_STABILISABLE))
     else:
-        fixed = jax.lax.stop_gradient((F, G, W, R, improve, lifting.gain(first)[:, lifting.live]))
-        Ks, Ps, count, stable, converged = _iterate(*fixed)
+        # Only the limit is differentiated, implicitly.
+        *model, K = jax.lax.stop_gradient((F, G, W, R, lifting.gain(first)[:, lifting.live]))
+        Ks, Ps, count, stable, converged = iterate(functools.partial(_policy_step, *model), K, _DELTA)
         P = riccati_solution(F, S, W, Ps[-1])
         result = Result.first(
             (~stable & (count == 1), LqrStatus.UNSTABLE_INITIAL),
@@ -154,29 +157,9 @@ def _solve(
     return Trial(design, P, stable)
 
 
-def _iterate(
-    F: Float[Array, "d d"],
-    G: Float[Array, "d m"],
-    W: Float[Array, "d d"],
-    R: Float[Array, "m m"],
-    improve: Float[Array, "m d"],
-    K: Float[Array, "m d"],
-) -> tuple[Array, Array, Int[Array, ""], Bool[Array, ""], Bool[Array, ""]]:
-    """Policy iteration from K: (gains, their values, their count, all stable, converged)."""
-
-    def step(carry: Any) -> Any:
-        Ks, Ps, i, _, _, K = carry
-        P, stable = policy_value(F, G, W, R, K)  # policy evaluation
-        better = improve @ P  # policy improvement
-        # Convergence is quadratic, so a step this small in the value leaves only rounding errors.
-        before, now = jnp.diag(Ps[i - 1]), jnp.diag(P)
-        converged = (i > 0) & (abs(before - now) <= 1e-9 * now + 1e-15 * jnp.diag(Ps[0]).max()).all()
-        return Ks.at[i].set(K), Ps.at[i].set(P), i + 1, stable, converged, better
-
-    rows = np.arange(_MOST_ITERATES)
-    start: Any = jnp.zeros((len(rows), *K.shape)), jnp.zeros((len(rows), *F.shape)), 0, True, False, K
-    Ks, Ps, count, stable, converged, _ = jax.lax.while_loop(
-        lambda carry: (carry[2] < len(rows)) & carry[3] & ~carry[4], step, start
-    )
-    kept = jnp.minimum(rows, count - 1)
-    return Ks[kept], Ps[kept], count, stable, converged
+def _policy_step(
+    F: Square, G: Float[Array, "d m"], W: Square, R: Float[Array, "m m"], K: Gain
+) -> tuple[Square, Gain, Bool[Array, ""]]:
+    """Policy evaluation, then policy improvement."""
+    P, stable = policy_value(F, G, W, R, K)
+    return P, jnp.linalg.solve(R, G.T @ P), stable

@@ -45,6 +45,11 @@ def _double(step: Any, state: tuple[Square, ...]) -> tuple[Square, Square, Float
     return (H + H.T) / 2, E, size
 
 
+def _rates(F: Square) -> Float[Array, " d"]:
+    """How fast each state moves, in a measure that does not depend on the states' units."""
+    return jnp.abs(F * F.T).sum(0) ** 0.5
+
+
 def _mean_rate(F: Square) -> Float[Array, ""]:
     """The geometric mean of the eigenvalues' sizes, or zero if F is singular but for rounding."""
     lu = jnp.abs(jax.lax.linalg.lu(F)[0])
@@ -56,13 +61,14 @@ def _mean_rate(F: Square) -> Float[Array, ""]:
 def _lyapunov(F: Square, W: Square) -> Solved:
     # Midway between the fastest and the slowest rate, a stiff F loses only half as many digits.
     slow = jnp.linalg.inv(F)
-    shift = (jnp.abs(F * F.T).sum() / jnp.abs(slow * slow.T).sum()) ** 0.25
+    shift = (_rates(F).max() / _rates(slow).max()) ** 0.5
     eye = np.eye(len(F))
     inverse = jnp.linalg.inv(F - shift * eye)
     start = eye + 2 * shift * inverse, 2 * shift * inverse.T @ W @ inverse
     P, _, size = _double(lambda E, H: (E @ E, H + E.T @ H @ E), start)
     # A matrix that is singular but for rounding does not count as stable.
-    return P, (size <= _DECAYED) & (jnp.abs(F * slow.T).sum() < 1e14)
+    condition = jnp.abs(F * slow.T).sum() + _rates(F) @ jnp.abs(jnp.diag(slow))
+    return P, (size <= _DECAYED) & (condition < 1e14)
 
 
 def lyapunov(F: Square, W: Square) -> Solved:
@@ -104,7 +110,7 @@ def _riccati(F: Square, S: Square, W: Square) -> Solved:
     """Doubling, repeated on the remaining defect until that is at rounding level. One pass is usual."""
     # This shift does not depend on units. The factor keeps it off F's own eigenvalues in textbook cases.
     shift = 0.618 * _mean_rate(jnp.block([[F, -S], [-W, -F.T]]))
-    rates = abs(F * F.T).sum(0) ** 0.5
+    rates = _rates(F)
 
     def going(carry: Any) -> Any:
         count, _, _, error, size = carry
@@ -114,7 +120,7 @@ def _riccati(F: Square, S: Square, W: Square) -> Solved:
     def correct(carry: Any) -> Any:
         count, P, defect, _, _ = carry
         X, E, size = _riccati_pass(F - S @ P, S, defect, shift)
-        # An unstable mode that W does not see is never damped, unless the next pass starts with a price on it.
+        # An unstable mode that W does not see is never damped unless the next pass puts a price on it.
         growth = jnp.nan_to_num((E / size) ** 2).sum(0) + 1e-20
         P += jnp.where(size < _EXPLODED, X, jnp.diag(shift * growth / (growth @ jnp.diag(S))))
         drift, feedback = F.T @ P, P @ S @ P

@@ -32,7 +32,8 @@ def test_the_cost_is_infinite_exactly_for_an_unstable_loop():
     assert np.isfinite(jd.cost(scalar(1, np.pi / 2 - 1e-8), None, 1, 1, 1))
     assert jd.cost(scalar(1, np.pi / 2 + 1e-8), None, 1, 1, 1) == np.inf
     assert jd.cost(scalar(1, 2), None, 0, 1, 0) == np.inf
-    assert jd.cost(jd.DelaySystem(-1, tau=1, Ad=1), None, 1, 1, 1) == np.inf
+    for a in 0.1, 1, 3.7:
+        assert jd.cost(jd.DelaySystem(-a, tau=1, Ad=a), None, 1, 1, 1) == np.inf
 
 
 def test_a_mode_too_fast_for_the_first_basis_gets_the_right_verdict():

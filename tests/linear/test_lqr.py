@@ -122,7 +122,7 @@ def test_integral_action_equals_lqr_of_the_plant_with_an_integrator():
     A[2, 0] = 1
     longer = jd.lqr(jd.DelaySystem(A, [0, 0.5, 0], tau=1.3, Ad=Ad), [100, 100, 7], R).controller
     close(np.hstack([controller.K0, controller.Ki]), longer.K0, 10)
-    assert 0 < excess(plant, jd.lqr(plant, Q, R, integral=[0]).controller, Q, R).kick < 0.02
+    assert 0 < excess(plant, jd.lqr(plant, Q, R, integral=[0]).controller, Q, R, basis_size=16).kick < 0.02
 
 
 def test_a_failed_member_of_a_batch_shows_in_its_result():

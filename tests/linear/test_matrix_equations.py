@@ -59,3 +59,11 @@ def test_a_padded_model_has_the_response_of_the_smaller_one():
 
     assert response(5, (2, 2)) == pytest.approx(response(2, (None, None)), rel=1e-12)
     assert response(5, (0, 0)) == pytest.approx(1.9 / (2j + 1.2), rel=1e-12)
+
+
+def test_a_delay_inside_a_piece_is_read_off_its_series():
+    lifting = lifting_for(jd.DelaySystem(-1, 1, tau=1.0, Ad=1), None, 14, ())
+    F, G = jax.jit(lift)(jd.DelaySystem(-1, 1, tau=0.37, Ad=0.5), lifting)
+    assert np.linalg.solve(2j * np.eye(15) - F, G)[0, 0] == pytest.approx(
+        1 / (2j + 1 - 0.5 * np.exp(-0.74j)), rel=1e-10
+    )

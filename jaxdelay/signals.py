@@ -2,6 +2,7 @@
 
 import contextlib
 import contextvars
+import math
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -95,7 +96,13 @@ class Multisine(eqx.Module):
     frequencies: Float[Array, "inputs count"]
 
     def __call__(self, t: Float[ArrayLike, "*times"]) -> Float[Array, "*times inputs"]:
-        return self.amplitudes * jnp.sin(jnp.asarray(t)[..., None, None] * self.frequencies).sum(-1)
+        turns = jnp.asarray(t)[..., None, None] * (self.frequencies / (2 * np.pi))
+        angle = 2 * np.pi * (turns - jnp.round(turns))
+        # Taylor's series is as accurate as XLA's sine and, since it vectorises, several times faster.
+        series: Any = 0.0
+        for power in range(27, 0, -2):
+            series = 1 / math.factorial(power) - angle**2 * series
+        return self.amplitudes * (angle * series).sum(-1)
 
 
 def multisine(

@@ -30,8 +30,8 @@ class Feedback(eqx.Module):
         law, (delays, _, n) = self.controller, self.gains.shape
         if lagged.ndim != 2 or len(lagged) < delays or min(len(x), lagged.shape[1]) < n:
             raise JaxdelayError(
-                f"The controller needs {n} states at its {delays} delays, but lagged has shape {lagged.shape}. "
-                "Pass its tau to solve, after the plant's own delays."
+                f"The controller needs {n} states at its {delays} delays, but lagged has shape "
+                f"{lagged.shape}. Pass its tau to solve, after the plant's own delays."
             )
         past = jnp.einsum("kmn,kn->m", self.gains, lagged[-delays:, :n] - law.x_op)
         u = law.u_op - law.K0 @ (x[:n] - law.x_op) - past
@@ -59,12 +59,13 @@ def feedback(controller: Any, nodes: int | None = None) -> Feedback:
         controller = Controller(controller)
     if controller.Ku.basis.size:
         raise JaxdelayError(
-            "This controller feeds back its own past inputs (Ku), which solve does not keep. Use simulate for "
-            "a linear plant, or step controller.sample(dt) in a loop of your own."
+            "This controller feeds back its own past inputs (Ku), which solve does not keep. Use simulate "
+            "for a linear plant, or step controller.sample(dt) in a loop of your own."
         )
     basis = controller.K1.basis
     if not basis.size:
-        return Feedback(controller, np.zeros(1), np.zeros((1, *controller.K0.shape)))
+        none: Any = np.zeros(1)
+        return Feedback(controller, none, none[:, None, None] * controller.K0)
     theta, weights = basis.quadrature(
         basis.size + 4 if nodes is None else checks.count("nodes", nodes, 1_000)
     )

@@ -33,7 +33,7 @@ class Owed(NamedTuple):
 
     numbers: Int[Array, "reads delays"]
     pieces: Pieces
-    index: Int[Array, ""]
+    mark_index: Int[Array, ""]
     mark: Float[Array, ""]
 
 
@@ -72,17 +72,12 @@ def pull_back(varied: Problem, fixed: Problem, tape: Tape, d_xs: Array, d_ring: 
         point = Past.start(equation.t0, equation.x0, 1).latest
         return ts, _samples(equation), equation.t0, equation.x0, point, first_marks(equation).times
 
-    last, d_ring = tape.past.count - 1, d_ring or _zeros(tape.past.ring.copies(1))
+    last, d_ring = tape.past.total - 1, d_ring or _zeros(tape.past.ring.copies(1))
     reads = len(nodes(equation)), len(tape.marks.passed) - tape.marks.first_delay
     numbers = jnp.full(reads, last)
     owed = Owed(numbers, _zeros(d_ring.take(numbers)), jnp.int32(0), _zeros(equation.t0))
-    sweep = Sweep(
-        last,
-        *_zeros((varied.equation, _samples(equation), equation.t0, equation.x0)),
-        d_ring,
-        _zeros(tape.marks.times),
-        owed,
-    )
+    d_equation, d_samples, d_t, d_x = _zeros((varied.equation, _samples(equation), equation.t0, equation.x0))
+    sweep = Sweep(last, d_equation, d_samples, d_t, d_x, d_ring, _zeros(tape.marks.times), owed)
     sweep, d_ts = lax.scan(output, sweep, (ts, tape.sources, d_xs), reverse=True)
     sweep = sweep.flush()
     (d_start,) = jax.vjp(start, varied)[1](
@@ -95,7 +90,7 @@ def _reverse_step(varied: Problem, fixed: Problem, tape: Tape, sweep: Sweep) -> 
     sweep = sweep.flush()
     (t, end), polynomial = tape.past.ring.take(sweep.number).copies(1)
     passed, advanced, crossing, added = jax.tree.map(lambda y: take(y, sweep.number), tape.log)
-    past, marks = tape.past._replace(count=sweep.number), replace(tape.marks, passed=passed)
+    past, marks = tape.past._replace(total=sweep.number), replace(tape.marks, passed=passed)
     equation, ts, _ = eqx.combine(varied, fixed)
     stretch = Stretch.between(equation, marks, resolution(t, ts))
 
@@ -104,7 +99,7 @@ def _reverse_step(varied: Problem, fixed: Problem, tape: Tape, sweep: Sweep) -> 
         step, reading = here.step(past, t, x, end, sweep.owed.numbers[0], nudge)
         piece = Pieces(jnp.stack([t, end]), step.polynomial)
         t1, x1 = here.follow(step, piece, crossing, mark)
-        return (jnp.where(advanced, t1, t), jnp.where(advanced, x1, x), piece), reading.index
+        return (jnp.where(advanced, t1, t), jnp.where(advanced, x1, x), piece), reading.numbers
 
     # Whatever the step takes from a long array is an input of its own, so its cotangent stays short.
     inputs = stretch.segments, t, polynomial[0], take(marks.times, crossing.mark), _zeros(sweep.owed.pieces)

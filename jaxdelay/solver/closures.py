@@ -78,7 +78,7 @@ def _describe(value: Any, attributes: tuple[str, ...], within: tuple[Any, ...]) 
     if isinstance(value, functools.partial):
         return parts(value.func, value.args, value.keywords)
     if isinstance(value, Signal | SimpleNamespace):
-        return type(value), parts(vars(value))
+        return parts(vars(value))
     if isinstance(value, FunctionType) and not value.__code__.co_filename.startswith(_LIBRARIES):
         names, attributes = _names(value.__code__)
         cells = [cell.cell_contents for cell in value.__closure__ or () if _filled(cell)]

@@ -52,8 +52,8 @@ def plan(problem: Problem, stretch: Stretch, state: State) -> Float[Array, ""]:
         free = t + clip(state.pace.h, stretch.resolution, LONGEST_STEP * (t1 - t0) + stretch.resolution)
     else:
         free = t0 + (jnp.floor((t - t0 + stretch.resolution + rounding(t0)) / dt) + 1) * dt
-    latest = t + clip(reach, 0, state.pace.bound)
-    return jnp.where((end := clip(free, t, latest)) > t1 - rounding(t1), t1, end)
+    end = clip(free, t, t + clip(reach, 0, state.pace.bound))
+    return jnp.where(end > t1 - rounding(t1), t1, end)
 
 
 def judge(
@@ -68,11 +68,7 @@ def judge(
     error = (jnp.abs(step.error + (step.x - step.x)) / scale).max()  # The difference is NaN on overflow.
     finite = error < jnp.inf
 
-    earliest, latest = (
-        (read.time.min(0), read.time.max(0))
-        if callable(problem.equation.tau)
-        else read.time[:: len(read.time) - 1]
-    )
+    earliest, latest = _extremes(problem, read)
     # Whatever the stages read from within this step came from the latest piece.
     change = (jnp.abs(step.x - state.past.latest(end)) / scale).max()
     settled = (change <= 1) | (latest <= state.t + 2 * stretch.resolution).all()
@@ -102,6 +98,13 @@ def judge(
     return Verdict(advances & (status == 0), repeats, encounter, peak, pace, status)
 
 
+def _extremes(problem: Problem, read: Reading) -> tuple[Array, Array]:
+    """The earliest and the latest time that each delay read."""
+    if callable(problem.equation.tau):
+        return read.time.min(0), read.time.max(0)
+    return read.time[0], read.time[-1]
+
+
 def _encounter(stretch: Stretch, step: Step, piece: Pieces, slack: Array | float) -> Encounter:
     """A lookup meets its mark if it does so within the time `slack` of the end of the step."""
     equation, (t, end) = stretch.equation, piece.span
@@ -118,9 +121,8 @@ def _encounter(stretch: Stretch, step: Step, piece: Pieces, slack: Array | float
     times = t + np.linspace(0, 1, 5, dtype=t.dtype) * (end - t)
     path = jax.vmap(lambda t: stretch.lookups(t, piece(t)))(times)
     low, high = jnp.minimum(stretch.behind, path[0]), jnp.maximum(stretch.ahead, path[0])
-    overshot = ((path < low - tolerance) | (path > high + tolerance)).any(0) & (
-        end - t > 2 * stretch.resolution
-    )
+    strayed = ((path < low - tolerance) | (path > high + tolerance)).any(0)
+    overshot = strayed & (end - t > 2 * stretch.resolution)
     newton = (end - t) - beyond / jnp.abs(rates)
     shorter = jnp.where((newton > 0) & (beyond > tolerance), newton, (end - t) / 2)
     delays = times[:, None] - path[:, -len(stretch.in_history) :]

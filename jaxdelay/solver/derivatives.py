@@ -47,9 +47,8 @@ def _outcome(problem: Problem, limits: Limits) -> Outcome:
     pieces = None
     if limits.dense:
         span, polynomial = state.past.ring.copies(1)
-        pieces = Pieces(
-            jnp.where(jnp.arange(len(span))[:, None] < state.past.count, span, jnp.inf), polynomial
-        )
+        used = jnp.arange(len(span))[:, None] < state.past.total
+        pieces = Pieces(jnp.where(used, span, jnp.inf), polynomial)
     return Outcome(xs, pieces, state.counts, state.status)
 
 
@@ -73,5 +72,5 @@ def _probed(varied: Problem, fixed: Problem) -> Problem:
 
 
 def _if_solved(status: Array, derivatives: Any) -> Any:
-    """Zero for a failed solve, whose NaNs would otherwise reach whatever it shares with the rest of a batch."""
+    """Zero for a failed solve, whose NaNs would reach whatever it shares with the rest of a batch."""
     return jax.tree.map(lambda d: jnp.where(status == 0, d, 0), derivatives)

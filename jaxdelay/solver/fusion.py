@@ -1,12 +1,12 @@
 """Compiling a whole solve into one function.
 
-Before JAX 0.12, XLA's CPU runtime dispatches each operation in a loop separately, which costs a small equation
-forty times its arithmetic; 0.12 still does so around the loop. The hint that prevents this is experimental, so
-it is kept to this file and to the versions that it was tested on.
+Before JAX 0.12, XLA's CPU runtime dispatches each operation in a loop separately, which costs a small
+equation forty times its arithmetic; 0.12 still does so around the loop. The hint that prevents this is
+experimental, so it is kept to this file and to the versions that it was tested on.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import equinox as eqx
@@ -19,19 +19,7 @@ from jax.extend.core import subjaxprs
 
 # XLA refuses to compile the hinted loop if it needs the runtime: LAPACK, callbacks, sorting and the like.
 _WRAPPERS = {"jit", "closed_call", "custom_jvp_call", "custom_vjp_call", "remat2", "add_any", "empty2"}
-_RUNTIME = (
-    "sort",
-    "top_k",
-    "approx",
-    "fft",
-    "conv_",
-    "rng",
-    "scatter",
-    "select_and",
-    "ragged",
-    "all_",
-    "axis_",
-)
+_RUNTIME = ("sort", "top_k", "approx", "fft", "conv_", "rng", "select_and", "ragged", "all_", "axis_")
 _LIBRARY_IF_LARGE = ("dot_general", "reduce", "cum", "arg")
 _LARGE = 4096
 
@@ -49,16 +37,18 @@ def fused(function: Callable[..., Any], *arguments: Any) -> Any:
     def loop(full: Any) -> Any:
         return function(*eqx.combine(full, empty)), jax.tree.map(lambda array: array.ravel()[:1], full)
 
-    if not _self_contained(loop.trace(full).jaxpr.jaxpr):
+    if not all(map(_plain, operations(loop.trace(full).jaxpr.jaxpr))):
         return loop(full)[0]
     outputs = loop(lax.optimization_barrier(full))
-    return lax.optimization_barrier(set_xla_metadata(outputs, xla_cpu_small_call="true", inlineable="false"))[
-        0
-    ]
+    outputs = set_xla_metadata(outputs, xla_cpu_small_call="true", inlineable="false")
+    return lax.optimization_barrier(outputs)[0]
 
 
-def _self_contained(jaxpr: Any) -> bool:
-    return all(map(_plain, jaxpr.eqns)) and all(map(_self_contained, subjaxprs(jaxpr)))
+def operations(jaxpr: Any) -> Iterator[Any]:
+    """All equations of a jaxpr, at any depth."""
+    yield from jaxpr.eqns
+    for inner in subjaxprs(jaxpr):
+        yield from operations(inner)
 
 
 def _plain(equation: Any) -> bool:

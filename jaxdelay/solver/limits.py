@@ -60,8 +60,8 @@ class Limits:
         rows = self.tape if self.stores_all else self.window
         if rows * self._width > 4 * MOST_NUMBERS:
             raise JaxdelayError(
-                f"Keeping {rows:,} steps would take over {8 * rows * self._width / 1e9:.0f} GB of memory. Lower "
-                "max_steps or window, or solve in several parts."
+                f"Keeping {rows:,} steps would take over {8 * rows * self._width / 1e9:.0f} GB of memory. "
+                "Lower max_steps or window, or solve in several parts."
             )
 
     def for_derivatives(self) -> "Limits":

@@ -1,5 +1,7 @@
 """The loop: attempt steps until each output time is reached."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from jax import lax
@@ -16,13 +18,13 @@ from .step import Stretch, resolution
 def integrate(problem: Problem, max_steps: int, window: int, log: bool = False) -> tuple[State, Array, Array]:
     """The last state, the outputs, and the number of the piece that gave each output."""
 
-    def output(state: State, t: Array) -> tuple[State, tuple[Array, Array]]:
+    def output(state: State, t: Array) -> tuple[State, Any]:
         state = lax.while_loop(
             lambda state: (state.t < t) & (state.status == 0) & (state.counts.num_steps < max_steps),
             lambda state: _attempt(problem, state.flush()),
             state,
         )
-        return state, (jnp.where(state.t >= t, state.past.latest(t)[0], jnp.nan), state.past.count - 1)
+        return state, (jnp.where(state.t >= t, state.past.latest(t)[0], jnp.nan), state.past.total - 1)
 
     state, (xs, sources) = lax.scan(output, first_state(problem, window, log), problem.ts)
     unfinished = (state.status == 0) & (state.t < problem.ts[-1])
@@ -47,15 +49,15 @@ def _attempt(problem: Problem, state: State) -> State:
 
     t, x, slope, peak, near = jax.tree.map(
         lambda new, old: jnp.where(advances, new, old),
-        (t, x, lax.stop_gradient(step.slope), peak, reading.index[-1]),
+        (t, x, lax.stop_gradient(step.slope), peak, reading.numbers[-1]),
         (state.t, state.x, state.slope, state.peak, state.near),
     )
     counts = jax.tree.map(
-        jnp.add, state.counts, Counts(True, advances, ~advances & ~repeats, crossing.happened)
+        jnp.add, state.counts, Counts(jnp.int32(1), advances, ~advances & ~repeats, crossing.happened)
     )
     entry = Entry(
         state.marks.passed, advances, crossing, jnp.where(marks.last > state.marks.last, marks.last, 0)
     )
-    log = state.log and jax.tree.map(lambda log, y: put(log, state.past.count, y), state.log, entry)
+    log = state.log and jax.tree.map(lambda log, y: put(log, state.past.total, y), state.log, entry)
     past = state.past.append(piece, advances | repeats)
     return State(t, x, slope, peak, past, marks, near, pace, counts, status, log)

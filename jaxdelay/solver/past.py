@@ -41,7 +41,7 @@ class Pieces(NamedTuple):
 
 
 class Past(NamedTuple):
-    """The last of `count` pieces. Where two start at the same time, the later one holds.
+    """The latest of `total` pieces. Where two start at the same time, the later one holds.
 
     The latest piece enters the ring only in `flush`. XLA updates a buffer in place if all reads follow the
     write, and would otherwise copy it at every step.
@@ -49,7 +49,7 @@ class Past(NamedTuple):
 
     ring: Pieces
     latest: Pieces
-    count: Int[Array, ""]
+    total: Int[Array, ""]
 
     @classmethod
     def start(cls, t: Float[Array, ""], x: Float[Array, "copies n"], size: int) -> "Past":
@@ -59,15 +59,15 @@ class Past(NamedTuple):
 
     def append(self, piece: Pieces, keep: Bool[Array, ""]) -> "Past":
         latest = jax.tree.map(lambda new, old: jnp.where(keep, new, old), piece, self.latest)
-        return Past(self.ring, latest, self.count + keep)
+        return Past(self.ring, latest, self.total + keep)
 
     def flush(self) -> "Past":
-        slot = (self.count - 1) & (len(self.ring.span) - 1)
+        slot = (self.total - 1) & (len(self.ring.span) - 1)
         return self._replace(ring=jax.tree.map(lambda ring, y: put(ring, slot, y), self.ring, self.latest))
 
     def forgot(self, t: Float[Array, "*times"]) -> Bool[Array, "*times"]:
         """Whether the pieces at these times have left the ring."""
-        return (self.count > len(self.ring.span)) & (t < self.ring.take(self.count).span[0])
+        return (self.total > len(self.ring.span)) & (t < self.ring.take(self.total).span[0])
 
     def find(
         self, t: Float[Array, "times delays"], near: Int[Array, " delays"]
@@ -76,10 +76,10 @@ class Past(NamedTuple):
 
         Each delay's times increase, and are seldom more than a few pieces ahead.
         """
-        oldest = jnp.maximum(self.count - len(self.ring.span), 0)
+        oldest = jnp.maximum(self.total - len(self.ring.span), 0)
 
         def start(index: Array) -> Array:
-            return jnp.where(index < self.count, self.ring.take(index).span[..., 0], jnp.inf)
+            return jnp.where(index < self.total, self.ring.take(index).span[..., 0], jnp.inf)
 
         def too_late(index: Array) -> Array:
             return (index > oldest) & (start(index) >= t[0])

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
+from jax.tree import unflatten
 
 from ..results import JaxdelayError
 from .fusion import fused
@@ -37,12 +38,13 @@ def linear(forward: Callable[..., Any], backward: Any, point: Any, tangent: Any,
     count = len(points)
 
     def flat(function: Any, tree: Any) -> Flat:
-        return lambda *xs: jax.tree.leaves(
-            function(point_tree.unflatten(xs[:count]), tree.unflatten(xs[count:]))
-        )
+        def on_leaves(*xs: Any) -> list:
+            return jax.tree.leaves(function(unflatten(point_tree, xs[:count]), unflatten(tree, xs[count:])))
+
+        return on_leaves
 
     transpose = backward and flat(backward, output_tree)
-    return output_tree.unflatten(_bind(flat(forward, tangent_tree), transpose, points, tangents, outputs))
+    return unflatten(output_tree, _bind(flat(forward, tangent_tree), transpose, points, tangents, outputs))
 
 
 def _bind(forward: Flat, backward: Flat | None, points: Sequence, tangents: Sequence, like: Sequence) -> list:

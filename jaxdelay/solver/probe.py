@@ -18,6 +18,7 @@ from jaxtyping import Array
 
 from ..signals import Segment, Signal
 from .equation import Equation
+from .fusion import operations
 
 
 def with_probe(equation: Equation, varied: Equation) -> Equation:
@@ -51,7 +52,7 @@ class _History(eqx.Module):
 
 
 class _Rhs(eqx.Module):
-    rhs: Callable[..., Array]
+    rhs: Any
     change: Any
 
     def __call__(self, t: Array, x: Array, lagged: Array, segments: list[Segment]) -> Array:
@@ -62,6 +63,9 @@ class _Rhs(eqx.Module):
                 [Segment(s.ts * (1 - k), s.values[..., k]) for s in segments],
             )
 
+        value = self.rhs(t, *copy(0))
+        if any(operation.primitive.name == "custom_vjp_call" for operation in operations(self.rhs.jaxpr)):
+            return jnp.concatenate([value, jnp.zeros_like(value)])  # Probing needs forward mode.
         # The probe itself is never differentiated.
         rhs, time, point, change = lax.stop_gradient((self.rhs, t, copy(0), copy(1)))
         varied = jax.tree.map(lambda y, change: None if change is None else y, rhs, self.change)
@@ -72,7 +76,7 @@ class _Rhs(eqx.Module):
         )
         # Nor may it fail the solve, by growing without bound or where f has no derivative.
         response = jnp.where(jnp.abs(response) < np.finfo(x.dtype).max ** 0.75, response, 0)
-        return jnp.concatenate([self.rhs(t, *copy(0)), response])
+        return jnp.concatenate([value, response])
 
 
 def _arbitrary(value: Array) -> Array:

@@ -78,7 +78,7 @@ def step(slope_at: Callable[[Any, Array], Any], x: Array, h: Array, unroll: bool
     Unrolled stages run faster. A loop compiles faster, and returns the side results of all stages.
     """
 
-    def stage(slopes: Array, item: tuple[Array, Array]) -> tuple[Array, Any]:
+    def stage(slopes: Array, item: Any) -> tuple[Array, Any]:
         number, weights = item
         slope, side = slope_at(number, x + h * sum(weights[k] * slopes[k] for k in range(len(NODES) - 1)))
         return lax.dynamic_update_index_in_dim(slopes, slope, number, 0), side

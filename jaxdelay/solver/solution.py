@@ -36,7 +36,7 @@ class SolveStatus(Status):
     WINDOW_OVERFLOW = (
         5,
         "A delay reaches back over more steps than are kept in memory. Raise window or max_steps, or loosen "
-        "the tolerances. If the steps are far shorter than the solution's features, the problem may be stiff.",
+        "the tolerances. If the steps are very short, the problem may be stiff.",
     )
     INVALID_INPUT = (
         6,

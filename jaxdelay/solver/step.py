@@ -8,8 +8,8 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from . import runge_kutta
 from ..signals import Segment
+from . import runge_kutta
 from .breakpoints import Crossing, Marks
 from .buffers import take
 from .equation import Equation
@@ -21,8 +21,8 @@ _DISTINCT_NODES, _NODE_OF_STAGE = np.unique(runge_kutta.NODES, return_inverse=Tr
 class Reading(NamedTuple):
     """What the stages of a step read from the past."""
 
-    index: Int[Array, "nodes delays"]
-    # The time that chose each piece.
+    # The number of each piece, and the time that chose it.
+    numbers: Int[Array, "nodes delays"]
     time: Float[Array, "nodes delays"]
 
 
@@ -72,23 +72,21 @@ class Stretch(NamedTuple):
         if not callable(equation.tau):
             # Constant delays let all stages look back at once.
             lagged, reading = self._recall(past, times[:, None] - equation.tau, near, nudge)
-            times, lagged = jnp.unstack(times), jnp.unstack(lagged)
+            at_nodes = list(zip(jnp.unstack(times), jnp.unstack(lagged), strict=True))
 
             def slope_at(stage: int, x: Array) -> tuple[Array, Reading]:
-                return equation.rhs(
-                    times[_NODE_OF_STAGE[stage]], x, lagged[_NODE_OF_STAGE[stage]], self.segments
-                ), reading
+                time, lagged = at_nodes[_NODE_OF_STAGE[stage]]
+                return equation.rhs(time, x, lagged, self.segments), reading
 
             return runge_kutta.step(slope_at, x, h, unroll=True)
 
         def look_and_slope_at(stage: Array, x: Array) -> tuple[Array, Reading]:
             time, extra = jax.tree.map(lambda y: lax.dynamic_slice_in_dim(y, stage, 1), (times, nudge))
-            # The error of a stage can take a vanishing delay below zero.
             delays = equation.delays(time[0], x)
-            lagged, (index, key) = self._recall(
-                past, time - jnp.where(delays < 0, 0, delays)[None], near, extra
-            )
-            return equation.rhs(time[0], x, lagged[0], self.segments), Reading(index[0], key[0])
+            # The error of a stage can take a vanishing delay below zero.
+            earlier = time - jnp.where(delays < 0, 0, delays)
+            lagged, (numbers, key) = self._recall(past, earlier[None], near, extra)
+            return equation.rhs(time[0], x, lagged[0], self.segments), Reading(numbers[0], key[0])
 
         return runge_kutta.step(look_and_slope_at, x, h, unroll=False)
 
@@ -115,9 +113,8 @@ class Stretch(NamedTuple):
         """`t` moved between the marks of these lookups, with its derivative kept."""
         value = lax.stop_gradient(t)
         margin = self.resolution + rounding(value[0])
-        return _with_derivative_of(
-            t, clip(value, self.behind[lookups] + margin, self.ahead[lookups] - margin)
-        )
+        inside = clip(value, self.behind[lookups] + margin, self.ahead[lookups] - margin)
+        return _with_derivative_of(t, inside)
 
     def _recall(self, past: Past, times: Array, near: Array, nudge: Pieces | None) -> tuple[Array, Reading]:
         confined = self._confine(times, slice(-len(self.in_history), None))

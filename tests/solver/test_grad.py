@@ -107,3 +107,10 @@ def test_a_gradient_past_its_limit_is_named_until_the_limit_is_raised():
 
     assert jax.jvp(lambda h: last(h, None), (1.0,), (1.0,), has_aux=True)[2].name == "MAX_STEPS"
     assert jax.grad(last, has_aux=True)(1.0, 10**5)[0] == pytest.approx(np.cos(4000), abs=1e-4)
+
+
+def test_f_may_have_a_reverse_rule_only():
+    identity = jax.custom_vjp(lambda x: x)
+    identity.defvjp(lambda x: (x, None), lambda _, cotangent: (cotangent,))
+    slope = jax.grad(lambda a: jd.solve(lambda t, x, z, _: -a * identity(z[0]), 1, [0, 0.9], 0.3).xs[-1, 0])
+    assert slope(1.0) == pytest.approx(-0.5535)

@@ -11,6 +11,7 @@ import jaxdelay as jd
 from tests.solver.problems import decay, decay_from_one
 
 GAIN = 1.0
+ONES = jd.Signal(np.linspace(0, 1, 9000), np.ones(9000))
 
 
 def test_new_numbers_do_not_recompile():
@@ -93,7 +94,7 @@ def test_a_run_may_have_no_length_or_repeated_outputs():
         (49, lambda z: z.reshape(7, 7) @ z.reshape(7, 7) / 7 / z.reshape(7, 7)),
         (64, lambda z: z.reshape(8, 8) @ z.reshape(8, 8) / 8 / z.reshape(8, 8)),
         (5000, lambda z: z.mean() + 0 * z),
-        (1, lambda z, ones=jd.Signal(np.linspace(0, 1, 9000), np.ones(9000)): z * ones(0.5)),
+        (1, lambda z: z * ONES(0.5)),
     ],
     ids=["LAPACK", "callback", "sort and scatter", "small product", "product", "long sum", "long constant"],
 )

@@ -1,12 +1,15 @@
 """Sample a saved controller, check the sampled loop, and write it as C or as a table of taps."""
 
 import argparse
+import re
 import sys
 from pathlib import Path
 from typing import Any
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    # Before Python 3.14, argparse would take "-5,5" for an option.
+    parser._negative_number_matcher = re.compile(r"-(\.?\d|inf)")
     parser.add_argument(
         "controller", type=Path, help="a controller saved by `jaxdelay learn` or jaxdelay.save"
     )
@@ -21,7 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--limits",
         nargs="+",
         metavar="LOW,HIGH",
-        help="the actuator's range, as 0,100 or as -5 5: once for all inputs, or once for each",
+        help="the actuator's range, such as 0,100: once for all inputs, or once for each",
     )
     parser.add_argument(
         "--name", default="controller", help="the prefix of the C names (default: controller)"
@@ -73,10 +76,10 @@ def _verdict(controller: Any, sampled: Any, force: bool) -> str:
         return "The file holds no plant, so the sampled loop's stability was NOT checked."
     rate = sampled.decay_rate()
     if rate > 0:
-        return f"The sampled loop is stable on the saved plant. Its slowest mode has time constant {1 / rate:.3g}."
+        return f"The sampled loop is stable on the saved plant (slowest time constant {1 / rate:.3g})."
     problem = f"At dt = {sampled.dt:g} the sampled loop is unstable on the saved plant."
     if not force:
         raise JaxdelayError(
-            f"{problem} Nothing was written. Use a smaller --dt, or design a gentler controller with a larger R."
+            f"{problem} Nothing was written. Use a smaller --dt, or design again with a larger R."
         )
     return problem

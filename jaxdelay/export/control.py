@@ -31,8 +31,8 @@ def to_control(sampled: SampledController) -> Any:
     size = delays * m
     if size > MOST_STATES:
         raise JaxdelayError(
-            f"The state-space model would have {size:,} states, and the limit is {MOST_STATES:,}. Sample more "
-            "slowly, or use the taps directly."
+            f"The state-space model would have {size:,} states, and the limit is {MOST_STATES:,}. Sample "
+            "more slowly, or use the taps directly."
         )
     # State j sums what past samples will add to u after j more ticks, which needs m states for each tap.
     on_x, on_u = (

@@ -59,7 +59,7 @@ def load(path: str | os.PathLike) -> Controller:
     version = document.get("version")
     if type(version) is int and version > VERSION:
         raise JaxdelayError(
-            f"{path} has format version {version}, and this jaxdelay reads version {VERSION}. Upgrade jaxdelay."
+            f"{path} has format version {version}, and this jaxdelay reads {VERSION}. Upgrade jaxdelay."
         )
     try:
         if version != VERSION:

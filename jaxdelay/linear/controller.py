@@ -8,9 +8,8 @@ from jaxtyping import Array, Float
 
 from .. import checks
 from ..results import JaxdelayError, is_traced
-from ..trajectory import _names
 from .basis import Kernel, Legendre
-from .plant import DelaySystem, on_host, require_plant
+from .plant import DelaySystem, on_host, optional, require_plant
 
 if TYPE_CHECKING:
     from .sampled import SampledController
@@ -54,14 +53,13 @@ class Controller(eqx.Module):
         m, n = self.K0.shape
         self.K1, self.Ku = _kernel("K1", K1, m, n), _kernel("Ku", Ku, m, m)
         self.integral = tuple(checks.count("Each entry of integral", i, n - 1, least=0) for i in integral)
-        self.Ki = np.zeros((m, len(integral))) if Ki is None else checks.shaped("Ki", Ki, (m, len(integral)))
-        self.x_op = np.zeros(n) if x_op is None else checks.shaped("x_op", x_op, (n,))
-        self.u_op = np.zeros(m) if u_op is None else checks.shaped("u_op", u_op, (m,))
+        self.Ki = optional("Ki", Ki, (m, len(integral)))
+        self.x_op, self.u_op = optional("x_op", x_op, (n,)), optional("u_op", u_op, (m,))
         if plant is not None:
             require_fit((m, n), require_plant(plant))
         self.plant = plant
-        self.state_names = _names("state_names", state_names, n)
-        self.input_names = _names("input_names", input_names, m)
+        self.state_names = checks.names("state_names", state_names, n)
+        self.input_names = checks.names("input_names", input_names, m)
 
     @property
     def feedforward(self) -> Float[Array, "m n"]:
@@ -69,9 +67,9 @@ class Controller(eqx.Module):
 
         Where no input can hold the set point, it is the least-squares answer.
         """
-        if self.plant is None:
-            return np.zeros(self.K0.shape)
         xp, plant = checks.namespace(self.plant), on_host(self.plant)
+        if plant is None:
+            return xp.zeros(self.K0.shape)
         A, B = plant.A + plant.Ad.sum(0), plant.B + plant.Bd.sum(0)
         # Scaled columns keep the rank from depending on the inputs' units.
         scale = xp.abs(B).max(0) + ~B.any(0)
@@ -106,7 +104,8 @@ def _kernel(name: str, kernel: Kernel | None, rows: int, columns: int) -> Kernel
 def require_fit(shape: tuple[int, ...], plant: DelaySystem) -> None:
     if shape != (plant.m, plant.n):
         raise JaxdelayError(
-            f"The controller's gain has shape {shape}, but the plant has {plant.m} inputs and {plant.n} states."
+            f"The controller's gain has shape {shape}, but the plant has {plant.m} inputs and "
+            f"{plant.n} states."
         )
 
 

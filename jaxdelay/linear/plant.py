@@ -47,11 +47,11 @@ class DelaySystem(eqx.Module):
         self.tau = checks.delays(tau)
         count = len(self.tau)
         m = _inputs("B", B, n) if B is not None else _inputs("Bd", Bd, count * n) if Bd is not None else 0
-        self.B = _optional("B", B, (n, m))
-        self.Ad = _optional("Ad", Ad, (count, n, n))
-        self.Bd = _optional("Bd", Bd, (count, n, m))
-        self.x_op = _optional("x_op", x_op, (n,))
-        self.u_op = _optional("u_op", u_op, (m,))
+        self.B = optional("B", B, (n, m))
+        self.Ad = optional("Ad", Ad, (count, n, n))
+        self.Bd = optional("Bd", Bd, (count, n, m))
+        self.x_op = optional("x_op", x_op, (n,))
+        self.u_op = optional("u_op", u_op, (m,))
         self.delayed_input = Bd is not None
 
     @property
@@ -84,5 +84,5 @@ def _inputs(name: str, matrix: Any, rows: int) -> int:
     return array.shape[-1] if array.ndim > 1 and array.size != rows else max(array.size // rows, 1)
 
 
-def _optional(name: str, value: Any, shape: tuple[int, ...]) -> Any:
+def optional(name: str, value: Any, shape: tuple[int, ...]) -> Any:
     return np.zeros(shape) if value is None else checks.shaped(name, value, shape)

@@ -58,7 +58,7 @@ class SampledController(eqx.Module):
         x = self.x_op if x is None else checks.shaped("x", x, self.x_op.shape)
         u = self.u_op if u is None else checks.shaped("u", u, self.u_op.shape)
         return SampledState(
-            x + np.zeros((len(self.x_taps) - 1, 1)), u + np.zeros((len(self.u_taps), 1)), np.zeros(u.shape)
+            x + np.zeros((len(self.x_taps) - 1, 1)), u + np.zeros((len(self.u_taps), 1)), 0 * u
         )
 
     def step(
@@ -106,7 +106,7 @@ class SampledController(eqx.Module):
     def cost(
         self, Q: Any, R: Any, history: Any, *, x0: Any = None, plant: DelaySystem | None = None
     ) -> float:
-        """∫ x'Q x + u'R u dt of the continuous plant under this controller, limits included; inf if unstable."""
+        """∫ x'Q x + u'R u dt of the continuous plant in this loop, limits included; inf if unstable."""
         from .sampled_loop import sampled_cost
 
         return sampled_cost(self, plant, Q, R, history, x0)
@@ -141,9 +141,10 @@ def sample(controller: Controller, dt: Any, limits: Any) -> SampledController:
             f"Only one controller with inputs can be sampled, but K0 has shape {controller.K0.shape}."
         )
     controller, xp = on_host(controller), checks.namespace(controller)
-    (recent, old), u_taps = _integrals(controller.K1, float(dt)), sum(_integrals(controller.Ku, float(dt)))
     K0 = controller.K0[None]
+    recent, old = _integrals(controller.K1, float(dt))
     x_taps = xp.concatenate([recent, 0 * K0]) + xp.concatenate([K0, old])
+    u_taps = xp.add(*_integrals(controller.Ku, float(dt)))
     shared = "Ki", "feedforward", "x_op", "u_op", "plant", "integral", "state_names", "input_names"
     fields = {name: getattr(controller, name) for name in shared}
     low, high = _limits(limits, len(controller.u_op))
@@ -156,8 +157,8 @@ def _integrals(kernel: Kernel, dt: float) -> tuple[Array, Array]:
     span = float(basis.span)
     if span / dt > MOST_TAPS:
         raise JaxdelayError(
-            f"A window of {span:g} at dt = {dt:g} needs {span / dt:.1e} taps, and the limit is {MOST_TAPS:,}. "
-            "Sample more slowly."
+            f"A window of {span:g} at dt = {dt:g} needs {span / dt:.1e} taps, and the limit is "
+            f"{MOST_TAPS:,}. Sample more slowly."
         )
     count = int(np.ceil(span / dt * (1 - 1e-12)))
     edges = np.union1d(dt * np.arange(max(count, 1)), np.minimum(basis.ends, span))
@@ -165,11 +166,11 @@ def _integrals(kernel: Kernel, dt: float) -> tuple[Array, Array]:
     lags = edges[:-1, None] + np.diff(edges)[:, None] * nodes
     interval = np.searchsorted(dt * np.arange(count), edges[:-1], side="right") - 1
     share = lags / dt - interval[:, None]
-    moments = np.zeros((2, count, basis.dimension))
+    moments = np.zeros((count, 2, basis.dimension))
     for k, weight in enumerate(weights):
         phi = basis(-lags[:, k]) * (weight * np.diff(edges))[:, None]
-        np.add.at(moments, (slice(None), interval), np.stack([1 - share[:, k], share[:, k]])[..., None] * phi)
-    recent, old = xp.tensordot(moments, kernel.weights, 1)
+        np.add.at(moments, interval, np.stack([1 - share[:, k], share[:, k]], 1)[..., None] * phi[:, None])
+    recent, old = xp.tensordot(moments.swapaxes(0, 1), kernel.weights, 1)
     return recent, old
 
 

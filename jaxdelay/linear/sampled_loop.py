@@ -15,7 +15,7 @@ from ..results import JaxdelayError, Result
 from .controller import require_fit
 from .lifting import lift
 from .plant import DelaySystem, on_host, require_plant
-from .resolution import given_lifting
+from .resolution import LARGEST_DIMENSION, given_lifting
 from .sampled import MOST_TAPS, SampledController, SampledState
 from .simulate import pose
 from .stepping.response import SimulationStatus, room_for, run
@@ -40,7 +40,7 @@ def _hold(plant: DelaySystem, dt: float) -> tuple[np.ndarray, np.ndarray, np.nda
         np.abs(np.linalg.eigvals(plant.A).imag).max()
         + np.abs(np.linalg.eigvals(np.abs(plant.Ad).sum(0))).max()
     )
-    size = int(min(24 + turning * plant.tau.max(), 256)) // 8 * 8
+    size = int(min(24 + turning * plant.tau.max(), 256, (LARGEST_DIMENSION / plant.n - 1) / len(plant.tau)))
     F = np.asarray(jax.jit(lift)(free, given_lifting(free, None, (), size))[0])
     d, n = len(F), plant.n
 
@@ -77,7 +77,7 @@ def decay_rate(law: SampledController, plant: DelaySystem | None) -> float:
     if plant.tau.max() / law.dt > MOST_TAPS:
         raise JaxdelayError(f"The plant's delay is over {MOST_TAPS:,} ticks long. Sample more slowly.")
     F, ages, G = _hold(plant, law.dt)
-    m, free = plant.m, np.full(plant.m, np.inf)
+    m, free = plant.m, law.u_op + np.inf
     linear = replace(law, x_op=0 * law.x_op, u_op=0 * law.u_op, low=-free, high=free)
     memory = linear.init()
     shapes = (len(F),), (ages.max() + 1, m), memory.xs.shape, memory.us.shape, (len(law.integral),)
@@ -115,7 +115,7 @@ def _spectral_radius(apply: Any, size: int) -> float:
 def sampled_cost(
     law: SampledController, plant: DelaySystem | None, Q: Any, R: Any, history: Any, x0: Any
 ) -> float:
-    """Simulate until the cost has stopped growing. Each step's share is exact, as its series is orthonormal."""
+    """Simulate until the cost has stopped growing. Each step's share is exact, by Parseval's identity."""
     plant = _plant_for(law, plant)
     weight = scipy.linalg.block_diag(*checks.weights(Q, R, plant.n, plant.m))
     rate = decay_rate(law, plant)

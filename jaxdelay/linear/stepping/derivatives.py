@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from ..basis import derivative_matrix, gauss, legendre
-from .past import Past, evaluate
+from .past import Past, evaluate, step_at
 from .problem import Problem
 from .step import Step, advance, locate
 
@@ -39,11 +39,7 @@ def excited(problem: Problem, varied: Problem, xs: Float[Array, "times n"]) -> P
         return leaf if moves is None else jnp.where(jnp.any(leaf != 0), leaf, pattern(leaf))
 
     def functions(drive: Any) -> list[Any]:
-        return [
-            source.function
-            for source in (drive.history, drive.u, drive.disturbance, drive.setpoint)
-            if source
-        ]
+        return [source.function for source in drive.sources]
 
     drive = problem.drive
     drive = eqx.tree_at(functions, drive, jax.tree.map(wake, functions(drive), functions(varied.drive)))
@@ -78,10 +74,8 @@ def _take(varied: Arguments, point: Point, past: Past, i: Array, solved: Past | 
     (problem, _), (still, _) = eqx.combine(varied, point.fixed), eqx.combine(point.varied, point.fixed)
     t, lags = point.mesh[i], still.loop.lags
     tiny = still.resolution(t)
-    step = Step(
-        i, jnp.clip(jnp.searchsorted(point.mesh, t + tiny - lags, side="right").astype(int) - 1, 0, i), tiny
-    )
-    kick = 0.0
+    step = Step(i, step_at(point.mesh, t + tiny - lags, i + 1), tiny)
+    kick: Any = 0.0
     if solved is not None and varied[0].loop.lags is not None:
         moved = (lags - problem.loop.lags)[1 : len(still.loop.A)]
         kick = jnp.einsum(
@@ -103,8 +97,8 @@ def _replay(varied: Arguments, point: Point, terms: int, solved: Past | None = N
 
 
 def _outputs(varied: Arguments, past: Past, point: Point) -> tuple[Array, Array]:
-    problem, times = eqx.combine(varied, point.fixed)
-    return problem.outputs(replace(past, mesh=point.mesh), point.steps, times)
+    problem, ts = eqx.combine(varied, point.fixed)
+    return problem.outputs(replace(past, mesh=point.mesh), point.steps, ts)
 
 
 def forward(terms: int, point: Point, tangent: Arguments) -> tuple[Array, Array]:

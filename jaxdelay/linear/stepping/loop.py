@@ -1,15 +1,19 @@
 """A plant under feedback, written as one equation in y = [x; e; u], where e holds the integrators."""
 
-import equinox as eqx
+from dataclasses import field
+from typing import Any
+
 import numpy as np
 from jaxtyping import Array, Float
 
 from ... import checks
 from ..controller import Controller
 from ..plant import DelaySystem
+from .records import STATIC, record
 
 
-class Loop(eqx.Module):
+@record
+class Loop:
     """E y' = Σ_k A[k] y(t - lags[k]) + ∫ K(θ) y(t+θ) dθ + offset, about the plant's operating point.
 
     E is one on the rows of x and e, and zero on those of u, which are the only rows that K acts on. `lags`
@@ -21,7 +25,7 @@ class Loop(eqx.Module):
     A: Float[Array, "1+delays d d"]
     K: Float[Array, "pieces size m d"]
     offset: Float[Array, " d"]
-    near: tuple[int, ...] = eqx.field(static=True)
+    near: tuple[int, ...] = field(metadata=STATIC)
 
     @property
     def m(self) -> int:
@@ -48,8 +52,8 @@ class Loop(eqx.Module):
         return float(np.abs(np.linalg.eigvals(closed)).max())
 
 
-def close_loop(plant: DelaySystem, controller: Controller) -> tuple[Loop, Float[Array, "d d"]]:
-    """The loop, and what a constant y adds to the controller's rows."""
+def close_loop(plant: DelaySystem, controller: Controller, tracking: bool) -> tuple[Loop, Any]:
+    """The loop and, if `tracking`, the matrix through which a change of set point enters it."""
     xp = checks.namespace(plant, controller)
     n, m = plant.n, plant.m
     d = n + len(controller.integral) + m
@@ -59,7 +63,9 @@ def close_loop(plant: DelaySystem, controller: Controller) -> tuple[Loop, Float[
     A = xp.concatenate([now[None], x.T @ (plant.Ad @ x + plant.Bd @ u)])
 
     size = max(controller.K1.basis.size, controller.Ku.basis.size)
-    lags, near, K = [np.zeros(1), plant.tau], [], [np.zeros((0, size, m, d))]
+    near: list[int] = []
+    lags, K = [np.zeros(1), plant.tau], [np.zeros((0, size, m, d))]
+    # What a constant y adds to the controller's rows.
     steady = xp.vstack([0 * x, law])
     for kernel, channels in (controller.K1, x), (controller.Ku, u):
         basis, first = kernel.basis, len(A) + len(near)
@@ -72,4 +78,5 @@ def close_loop(plant: DelaySystem, controller: Controller) -> tuple[Loop, Float[
             steady = steady + u.T @ xp.tensordot(basis.widths, weights[:, 0], 1)
     # The controller measures from its own operating point.
     offset = steady @ ((plant.x_op - controller.x_op) @ x + (plant.u_op - controller.u_op) @ u)
-    return Loop(xp.concatenate(lags), A, xp.concatenate(K), offset, tuple(near)), steady
+    reference = -steady @ (x.T + u.T @ controller.feedforward) if tracking else None
+    return Loop(xp.concatenate(lags), A, xp.concatenate(K), offset, tuple(near)), reference

@@ -18,8 +18,10 @@ from .problem import Problem, Size
 from .step import REACH, Outcome, Step, advance
 
 # On the last two terms of a step's series, against the largest value that their channel has had.
-TOLERANCE = 1e-11
+TOLERANCE = 1e-12
 _SMOOTH = 100
+# Beyond this the error estimate could overflow before the solution does.
+_LARGEST = 1e280
 
 
 class Attempt(NamedTuple):
@@ -32,7 +34,7 @@ class Attempt(NamedTuple):
 class March(NamedTuple):
     past: Past
     passes: Int[Array, " capacity+1"]
-    count: Int[Array, ""]
+    steps: Int[Array, ""]
     pointers: Int[Array, " lags"]
     next_jump: Int[Array, ""]
     # The step that the error would allow.
@@ -45,7 +47,7 @@ class March(NamedTuple):
 def _echoes(problem: Problem, state: March) -> tuple[Float[Array, "lags reach"], Int[Array, "lags reach"]]:
     """The times at which each lag brings round the next mesh points, and their passes."""
     window = state.pointers[:, None] + np.arange(1, REACH + 1)
-    times = jnp.where(window <= state.count, state.past.mesh[window] + problem.loop.lags[:, None], jnp.inf)
+    times = jnp.where(window <= state.steps, state.past.mesh[window] + problem.loop.lags[:, None], jnp.inf)
     return times, state.passes[window] + 1
 
 
@@ -57,7 +59,7 @@ def _is_read(problem: Problem, t: Array) -> Bool[Array, ""]:
 
 
 def _plan(problem: Problem, state: March, limit: Array) -> Attempt:
-    t = state.past.mesh[state.count]
+    t = state.past.mesh[state.steps]
     tiny = problem.resolution(t)
     echoes, passes = _echoes(problem, state)
     stops = [
@@ -82,8 +84,8 @@ def _error(problem: Problem, outcome: Outcome, peak: Array, t: Array, h: Array) 
     if loop.near:
         sums = sums.at[-loop.m :].add(loop.widths @ (jnp.abs(loop.K).sum(1) @ peak))
     # A channel cannot be known better than the rounding of the terms that make it up, or of time itself.
-    allowed = TOLERANCE * (peak + 1e-3 * running * sums / (E + damping) + 1e-15 * peak.max())
-    allowed += problem.resolution(t) / h * jnp.abs(series[1:]).sum(0)
+    allowed = TOLERANCE * (peak + 1e-2 * running * sums / (E + damping) + 1e-15 * peak.max())
+    allowed += 16 * problem.resolution(t) / h * jnp.abs(series[1:]).sum(0)
     # A jump beyond the outer nodes acts for a hundredth of the step.
     missed = jnp.abs(outcome.mismatch).max(0) / (100 * E + 10 * damping)
     return (jnp.maximum(jnp.abs(series[-2:]).max(0), missed) / (allowed + 1e-300)).max()
@@ -91,7 +93,7 @@ def _error(problem: Problem, outcome: Outcome, peak: Array, t: Array, h: Array) 
 
 def _try(problem: Problem, state: March) -> March:
     # XLA updates a buffer in place only if its reads follow the write, so each attempt is planned ahead.
-    i, end = state.count, state.attempt.end
+    i, end = state.steps, state.attempt.end
     past = replace(state.past, mesh=state.past.mesh.at[i + 1].set(end))
     state = state._replace(past=past, passes=state.passes.at[i + 1].set(state.attempt.passes))
     t = past.mesh[i]
@@ -109,17 +111,17 @@ def _try(problem: Problem, state: March) -> March:
     cut = ~accept & (passes.min() < len(series))
     limit = jnp.where(cut & (passes == passes.min()), echoes, jnp.inf).min()
     factor = jnp.where(error < 1e-3, 8.0, jnp.maximum(0.85 * error ** (-1 / (len(series) - 2)), 0.2))
-    # A step that a breakpoint cut short says nothing against a longer one.
-    allowed = jnp.where(accept & (factor > 1), jnp.maximum(state.h, h * factor), h * factor)
+    # Only a failure shortens the steps, since an error that is mere rounding does not fall with them.
+    allowed = jnp.where(accept, jnp.maximum(state.h, h * factor), h * factor)
 
-    state = state._replace(past=past.store(i, series, outcome.row, accept), count=i + accept)
+    state = state._replace(past=past.store(i, series, outcome.row, accept), steps=i + accept)
     now = jnp.where(accept, end, t)
     state = state._replace(
         pointers=state.pointers + accept * (_echoes(problem, state)[0] <= end + tiny).sum(1),
         next_jump=_first_after(problem.jumps, state.next_jump, now),
         h=jnp.where(cut, state.h, allowed),
         peak=jnp.where(accept, peak, state.peak),
-        finite=jnp.isfinite(series).all() | ~accept,
+        finite=(jnp.abs(series) < _LARGEST).all() | ~accept,
     )
     return state._replace(attempt=_plan(problem, state, limit))
 
@@ -135,7 +137,7 @@ def march(problem: Problem, size: Size) -> tuple[Past, Int[Array, ""], Bool[Arra
     start = March(
         past=problem.empty_past(jnp.full(size.capacity + 1, jnp.inf).at[0].set(first), size.terms),
         passes=jnp.full(size.capacity + 1, _SMOOTH, int),
-        count=zero,
+        steps=zero,
         pointers=jnp.zeros(len(problem.loop.lags), int),
         next_jump=(problem.jumps <= first).sum(),
         h=problem.span,
@@ -145,9 +147,9 @@ def march(problem: Problem, size: Size) -> tuple[Past, Int[Array, ""], Bool[Arra
     )
 
     def going(state: March) -> Array:
-        return (state.past.mesh[state.count] < problem.span) & (state.count < size.capacity) & state.finite
+        return (state.past.mesh[state.steps] < problem.span) & (state.steps < size.capacity) & state.finite
 
     start = start._replace(attempt=_plan(problem, start, jnp.array(np.inf)))
     last = jax.lax.while_loop(going, lambda state: _try(problem, state), start)
-    mesh = jnp.where(jnp.arange(size.capacity + 1) <= last.count, last.past.mesh, jnp.inf)
-    return replace(last.past, mesh=mesh), last.count, last.finite
+    mesh = jnp.where(jnp.arange(size.capacity + 1) <= last.steps, last.past.mesh, jnp.inf)
+    return replace(last.past, mesh=mesh), last.steps, last.finite

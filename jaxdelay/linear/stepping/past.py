@@ -4,7 +4,7 @@ A controller's integral may span thousands of steps. Updating it by its differen
 summing it afresh costs a term for each step. The tree gives it exactly from two blocks on each level.
 """
 
-from dataclasses import replace
+from dataclasses import field, replace
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -14,6 +14,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from ..basis import gauss, legendre
+from .records import STATIC, record
 
 
 class Row(NamedTuple):
@@ -23,7 +24,8 @@ class Row(NamedTuple):
     values: Float[Array, " n+2*m"]
 
 
-class Past(eqx.Module):
+@record
+class Past:
     """Step i runs from `mesh[i]` to `mesh[i + 1]`, and `series[i]` is y on it, followed by the feedback.
 
     Block `(capacity + i) >> level` of `tree` covers the 2**level steps around step i. It holds masses at
@@ -36,21 +38,21 @@ class Past(eqx.Module):
     tree: Float[Array, "2*capacity size d"] | None
     log: Float[Array, "rows n+2*m"] | None
     # Reverse mode needs loops of fixed length, and reads whose transposes add in place.
-    reversible: bool = eqx.field(static=True, default=False)
+    reversible: bool = field(metadata=STATIC, default=False)
 
     def read(self, name: str, index: Int[Array, "..."]) -> tuple["Past", Array]:
         """The past to use from now on, and rows of one of its buffers."""
         if not self.reversible:
             return self, getattr(self, name)[index]
         buffer, rows = _gather(getattr(self, name), index)
-        return replace(self, **{name: buffer}), rows
+        return eqx.tree_at(lambda past: getattr(past, name), self, buffer), rows
 
     def store(self, i: Array, series: Float[Array, "terms d+m"], row: Row | None, keep: Any = True) -> "Past":
         """Add step i if `keep`."""
         series = jnp.where(keep, series, 0.0)
-        past = replace(self, series=_add(self.series, i, series))
+        past = replace(self, series=self.series.at[i].add(series))
         if self.log is not None and row is not None:
-            past = replace(past, log=_add(self.log, row.number, jnp.where(keep, row.values, 0.0)))
+            past = replace(past, log=self.log.at[row.number].add(jnp.where(keep, row.values, 0.0)))
         return past if self.tree is None else past._grow_tree(i, series, keep)
 
     def _levels(self, needed: Array) -> Any:
@@ -75,11 +77,11 @@ class Past(eqx.Module):
             points = jnp.stack([split * nodes, split + (1 - split) * nodes])
             past, halves = past.read("tree", children)
             moments = jnp.einsum("hga,hgd->ad", legendre(points, size), halves)
-            return replace(past, tree=_add(past.tree, block, (level < completed) * masses @ moments))
+            return replace(past, tree=past.tree.at[block].add((level < completed) * masses @ moments))
 
         own = (self.mesh[i + 1] - self.mesh[i]) * masses[:, : len(series)] @ series[:size, :d]
         return jax.lax.fori_loop(
-            0, self._levels(completed), merge, replace(self, tree=_add(self.tree, leaf, own))
+            0, self._levels(completed), merge, replace(self, tree=self.tree.at[leaf].add(own))
         )
 
     def moments(
@@ -104,13 +106,9 @@ class Past(eqx.Module):
             past, masses = carry[0].read("tree", jnp.where(used, blocks, 0))
             return past, carry[1] + jnp.einsum("h...ga,h...gd->...ad", phi, masses)
 
-        needed = 64 - jax.lax.clz(jnp.maximum(stop - first, 0).max())
+        needed = _bit_length(jnp.maximum(stop - first, 0).max())
         start = self, jnp.zeros(first.shape + self.tree.shape[1:])
         return jax.lax.fori_loop(0, self._levels(needed), add_level, start)
-
-
-def _add(buffer: Array, index: Int[Array, ""], row: Array) -> Array:
-    return buffer.at[index].add(row)
 
 
 @jax.custom_vjp
@@ -124,15 +122,33 @@ _gather.defvjp(
 )
 
 
+def step_at(mesh: Array, times: Float[Array, "*times"], count: Array) -> Int[Array, "*times"]:
+    """The step, of the first `count`, that holds each time. Unlike searchsorted it skips the unused room."""
+    bits = _bit_length(count)
+
+    def refine(k: Array, i: Array) -> Array:
+        later = jnp.minimum(i + (1 << (bits - 1 - k)), count - 1)
+        return jnp.where(_rows(mesh, later) <= times, later, i)
+
+    return jax.lax.fori_loop(0, bits, refine, jnp.zeros(times.shape, int))
+
+
 def evaluate(
     mesh: Array, series: Array, times: Float[Array, " times"], count: Array
 ) -> Float[Array, "times d"]:
     """The first `count` steps' series at `times`, by Clenshaw's recurrence, which compiles to one pass."""
-    i = jnp.clip(jnp.searchsorted(mesh, times, side="right"), 1, count) - 1
-    y = (2 * (times - mesh[i]) / (mesh[i + 1] - mesh[i]) - 1)[:, None]
-    rows = series[i]
+    i = step_at(mesh, times, count)
+    y = (2 * (times - _rows(mesh, i)) / (_rows(mesh, i + 1) - _rows(mesh, i)) - 1)[:, None]
     total = later = jnp.zeros(())
     for a in reversed(range(series.shape[1])):
-        term = np.sqrt(2 * a + 1) * rows[:, a]
+        term = np.sqrt(2 * a + 1) * _rows(series, i, a)
         total, later = term + (2 * a + 1) / (a + 1) * y * total - (a + 1) / (a + 2) * later, total
     return total
+
+
+def _rows(buffer: Array, *index: Any) -> Array:
+    return buffer.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+
+def _bit_length(count: Array) -> Array:
+    return 64 - jax.lax.clz(count)

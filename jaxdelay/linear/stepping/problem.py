@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-import equinox as eqx
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
@@ -10,7 +10,10 @@ from jaxtyping import Array, Float
 from .drive import Drive
 from .loop import Loop
 from .past import Past, evaluate
-from .sources import Opaque, Source
+from .records import record
+from .sources import Opaque
+
+_BLOCK = 1024
 
 
 class Size(NamedTuple):
@@ -20,7 +23,8 @@ class Size(NamedTuple):
     terms: int
 
 
-class Problem(eqx.Module):
+@record
+class Problem:
     """All times are measured from the start. `span` is the last, and `jumps` are where steps must end."""
 
     loop: Loop
@@ -29,16 +33,13 @@ class Problem(eqx.Module):
     jumps: Float[Array, " jumps"]
 
     @property
-    def sources(self) -> list[Source]:
-        drive = self.drive
-        return [source for source in (drive.history, drive.u, drive.disturbance, drive.setpoint) if source]
+    def opaque(self) -> bool:
+        return any(isinstance(source.function, Opaque) for source in self.drive.sources)
 
     @property
     def longest_step(self) -> Float[Array, ""]:
         """Functions that may hide anything are looked at often enough to see most of it."""
-        return (
-            self.span / 64 if any(isinstance(s.function, Opaque) for s in self.sources) else jnp.array(np.inf)
-        )
+        return self.span / 64 if self.opaque else jnp.array(np.inf)
 
     @property
     def reach(self) -> Float[Array, " lags-1"]:
@@ -47,7 +48,7 @@ class Problem(eqx.Module):
 
     def resolution(self, t: Array) -> Array:
         """The distance below which two times near t differ by rounding alone."""
-        clock = jnp.abs(jnp.stack([source.start for source in self.sources])).max()
+        clock = jnp.abs(jnp.stack([source.start for source in self.drive.sources])).max()
         return 4 * np.finfo(float).eps * (clock + jnp.abs(t) + jnp.minimum(self.reach.max(), self.span))
 
     def empty_past(self, mesh: Array, terms: int) -> Past:
@@ -55,15 +56,20 @@ class Problem(eqx.Module):
         tree = jnp.zeros((2 * capacity, size, d)) if self.loop.near else None
         return Past(mesh, jnp.zeros((capacity, terms, d + m)), tree, self.drive.first_log())
 
-    def outputs(self, past: Past, count: Array, times: Array) -> tuple[Array, Array]:
+    def outputs(self, past: Past, count: Array, ts: Array) -> tuple[Array, Array]:
         """The states and the total inputs, in the plant's own units."""
         drive, d, n = self.drive, len(self.loop.offset), len(self.drive.x_op)
-        shown = jnp.concatenate([past.series[..., :n], past.series[..., d:]], axis=-1)
-        x, feedback = jnp.split(evaluate(past.mesh, shown, times, count), [n], axis=1)
+        times = ts - ts[0]
+        # In blocks, since XLA otherwise keeps each term of the series for all times at once.
+        blocks = jnp.pad(times, (0, -len(times) % _BLOCK), "edge").reshape(-1, _BLOCK)
+        y = jax.lax.map(lambda block: evaluate(past.mesh, past.series, block, count), blocks)
+        y = y.reshape(blocks.size, -1)[: len(times)]
+        x, feedback = y[:, :n], y[:, d:]
         xs = jnp.where(times[:, None] == 0, drive.start(), x + drive.x_op)
         if drive.computer is not None and past.log is not None:
             return xs, past.log[drive.computer.row_at(times), n : n + self.loop.m]
         if drive.smooth_input:
             return xs, feedback + drive.u_op
         # An open loop returns its input to the last bit, so that a held one stays held.
-        return xs, drive.u.values(times) if drive.open else feedback + drive.u_op + drive.u(times)
+        u = drive.u.values(ts, ts[0])
+        return xs, u if drive.open else feedback + drive.u_op + u

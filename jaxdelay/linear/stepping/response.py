@@ -16,7 +16,6 @@ from . import derivatives
 from .march import march
 from .past import Past
 from .problem import Problem, Size
-from .sources import Opaque
 
 # The stored steps may take 2 GB.
 MOST_NUMBERS = 2**28
@@ -54,10 +53,11 @@ def room_for(problem: Problem, outputs: int, max_steps: int | None) -> Room:
     if not is_traced(problem.jumps):
         jumps = int((problem.jumps < np.inf).sum())
     if not is_traced(loop.A, problem.span):
-        turns = loop.rate() * problem.span
+        turns = loop.rate() * float(problem.span)
     terms = 8 if jumps > max(200, 3 * turns) else 16
     # Traced inputs have an unknown bandwidth, but the outputs are likely to resolve it.
     steps = 1000 + min(outputs // 16, 8000) + 2 * jumps * len(loop.lags) + min(turns / 2, 30_000 + 64 * jumps)
+    steps += 2000 * problem.opaque
     size = Size(1 << (int(max_steps or max(steps, 2048)) - 1).bit_length(), terms)
     if size.capacity > _most_steps(problem, terms):
         raise _too_long(problem, terms, size.capacity)
@@ -93,39 +93,40 @@ def run(problem: Problem, room: Room) -> Run:
             return done
         half, last = np.asarray(done.past.mesh)[[size.capacity // 2, -1]]
         needed = size.capacity * (1 + (problem.span - last) / (last - half) / 2)
-        if size.capacity == most or (size.capacity > 2**13 and needed > 16 * most):
+        # The first steps may be a passing transient, so their pace counts only once there are many.
+        if size.capacity == most or (size.capacity > 2**13 and needed > most * max(2, 2**19 / size.capacity)):
             raise _too_long(problem, size.terms, needed)
         size = size._replace(capacity=min(8 * size.capacity, most))
 
 
 @jax.jit
-def _outputs(problem: Problem, done: Run, times: Array) -> tuple[Array, Array]:
-    outputs = problem.outputs(done.past, done.steps, times)
+def _outputs(problem: Problem, done: Run, ts: Array) -> tuple[Array, Array]:
+    outputs = problem.outputs(done.past, done.steps, ts)
     return jax.tree.map(lambda y: jnp.where(done.code == 0, y, np.nan), outputs)
 
 
 @jax.jit
-def _with_spikes(problem: Problem, times: Array) -> Problem:
-    jumps = jnp.concatenate([problem.jumps, *(source.spikes(times) for source in problem.sources[1:])])
+def _with_spikes(problem: Problem, ts: Array) -> Problem:
+    jumps = jnp.concatenate([problem.jumps, *(source.spikes(ts) for source in problem.drive.sources[1:])])
     return replace(problem, jumps=jnp.sort(jumps))
 
 
-def _solve(problem: Problem, times: Array, room: Room) -> tuple[tuple[Array, Array], Array, Array, Array]:
+def _solve(problem: Problem, ts: Array, room: Room) -> tuple[tuple[Array, Array], Array, Array, Array]:
     """(outputs, code, mesh, steps)."""
-    if any(isinstance(source.function, Opaque) for source in problem.sources[1:]):
-        problem = _with_spikes(problem, times)
+    if problem.opaque:
+        problem = _with_spikes(problem, ts)
     done = run(problem, room)
-    return _outputs(problem, done, times), done.code, done.past.mesh, done.steps
+    return _outputs(problem, done, ts), done.code, done.past.mesh, done.steps
 
 
 @partial(jax.jit, static_argnums=2)
-def _solve_traced(problem: Problem, times: Array, room: Room) -> Any:
+def _solve_traced(problem: Problem, ts: Array, room: Room) -> Any:
     """Members of a batch are solved one after another, so each takes its own steps and frees its buffers."""
-    return primitive.call(lambda point: _solve(*point, room), (problem, times))
+    return primitive.call(lambda point: _solve(point[0], point[1], room), (problem, ts))
 
 
-def _solve_any(problem: Problem, times: Array, room: Room) -> Any:
-    return (_solve_traced if is_traced(problem, times) else _solve)(problem, times, room)
+def _solve_any(problem: Problem, ts: Array, room: Room) -> Any:
+    return (_solve_traced if is_traced(problem, ts) else _solve)(problem, ts, room)
 
 
 @eqx.filter_custom_jvp
@@ -135,10 +136,10 @@ def _differentiable(arguments: derivatives.Arguments, *, room: Room) -> Any:
 
 @_differentiable.def_jvp
 def _jvp(primals: Any, tangents: Any, *, room: Room) -> Any:
-    (problem, times), (tangent,) = primals[0], tangents
-    outputs, code = _solve_any(problem, times, room)[:2]
+    (problem, ts), (tangent,) = primals[0], tangents
+    outputs, code = _solve_any(problem, ts, room)[:2]
     varied, fixed = eqx.partition(primals[0], jax.tree.map(lambda _, d: d is not None, primals[0], tangent))
-    probe = jax.lax.stop_gradient((_excited(problem, varied[0], outputs[0]), times))
+    probe = jax.lax.stop_gradient((_excited(problem, varied[0], outputs[0]), ts))
     _, probe_code, mesh, steps = _solve_any(*probe, room)
     point = derivatives.Point(varied, fixed, mesh, steps)
     code = jnp.where(code == 0, probe_code, code)
@@ -150,16 +151,14 @@ _excited = jax.jit(derivatives.excited)
 
 @partial(jax.jit, static_argnums=3)
 def _linear(point: derivatives.Point, tangent: Any, like: Any, terms: int) -> Any:
-    modes = (partial(mode, terms) for mode in (derivatives.forward, derivatives.backward))
-    return primitive.linear(*modes, point, tangent, like)
+    forward, backward = partial(derivatives.forward, terms), partial(derivatives.backward, terms)
+    return primitive.linear(forward, backward, point, tangent, like)
 
 
 def respond(
-    problem: Problem, times: Float[Array, " times"], room: Room
+    problem: Problem, ts: Float[Array, " times"], room: Room
 ) -> tuple[tuple[Float[Array, "times n"], Float[Array, "times m"]], Result]:
-    """The states and inputs at `times`, which are NaN after a failure, and how the simulation ended."""
-    traced = is_traced(problem, times)
-    outputs, code = (
-        _differentiable((problem, times), room=room) if traced else _solve(problem, times, room)[:2]
-    )
+    """The states and inputs at `ts`, which are NaN after a failure, and how the simulation ended."""
+    traced = is_traced(problem, ts)
+    outputs, code = _differentiable((problem, ts), room=room) if traced else _solve(problem, ts, room)[:2]
     return outputs, Result(code, SimulationStatus)

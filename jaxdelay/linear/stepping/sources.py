@@ -11,7 +11,8 @@ from jaxtyping import Array, Float
 
 from ... import checks
 from ...results import JaxdelayError, is_traced
-from ...signals import Multisine, Signal, intercept
+from ...signals import Multisine, Segment, Signal, intercept
+from .records import STATIC, record
 
 _MOST_SPIKES = 1024
 
@@ -23,48 +24,51 @@ class _Code:
     key: tuple[Any, ...]
     jaxpr: Any = field(compare=False)
     # Keeps alive the objects whose addresses are in the key.
-    function: Any = field(compare=False)
+    parts: list[Any] = field(compare=False)
 
 
-class Opaque(eqx.Module):
+@record
+class Opaque:
     """A user's function of t, with whatever it closed over as leaves. It may hide jumps and pulses."""
 
     constants: list[Any]
-    code: _Code = eqx.field(static=True)
+    code: _Code = field(metadata=STATIC)
 
     def __call__(self, t: Float[Array, ""]) -> Array:
         return jax.core.eval_jaxpr(self.code.jaxpr, self.constants, t)[0]
 
 
-class Source(eqx.Module):
+@record
+class Source:
     """An array, a `Signal` or a function, read at `start + t`, as a deviation from `origin`."""
 
     function: Any
     start: Any
     origin: Any
 
-    def values(self, times: Float[Array, " times"]) -> Float[Array, "times channels"]:
+    def values(self, times: Float[Array, " times"], first: Any = 0.0) -> Float[Array, "times channels"]:
+        """At `times` on a clock that reads `first` at the start. The user's own times arrive unrounded."""
         function = self.function if callable(self.function) else lambda _: self.function
-        values = jax.vmap(lambda t: jnp.reshape(function(t), -1))(self.start + times)
+        values = jax.vmap(lambda t: jnp.reshape(function(t), -1))(times + (self.start - first))
         return jnp.broadcast_to(values, (len(times), len(self.origin)))
 
     def __call__(self, times: Float[Array, " times"]) -> Float[Array, "times channels"]:
         return self.values(times) - self.origin
 
-    def spikes(self, times: Float[Array, " times"]) -> Float[Array, " spikes"]:
-        """Those of `times` at which an opaque function stands out, padded with infinity.
+    def spikes(self, ts: Float[Array, " times"]) -> Float[Array, " spikes"]:
+        """The outputs' times at which an opaque function stands out, padded with infinity.
 
         Steps end there, since a long step could pass over a short pulse without touching it.
         """
-        if not isinstance(self.function, Opaque) or len(times) < 3:
+        if not isinstance(self.function, Opaque) or len(ts) < 3:
             return jnp.zeros(0)
-        bends = jnp.abs(jnp.diff(self.values(times), 2, axis=0))
+        bends = jnp.abs(jnp.diff(self.values(ts, ts[0]), 2, axis=0))
         sharp = (bends > 30 * bends.mean(0)).any(1)
         (found,) = jnp.nonzero(sharp, size=min(len(sharp), _MOST_SPIKES), fill_value=len(sharp))
-        return times.at[1:-1].get().at[found].get(mode="fill", fill_value=np.inf)
+        return (ts[1:-1] - ts[0]).at[found].get(mode="fill", fill_value=np.inf)
 
 
-def source(name: str, value: Any, ts: Any, origin: Any) -> tuple[Source, Float[Array, " jumps"]]:
+def source(name: str, value: Any, ts: Any, origin: Any) -> tuple[Source, Any]:
     """The user's `value` as a source, and the times since `ts[0]` at which it is known to be rough."""
     channels = len(origin)
     if not callable(value):
@@ -85,7 +89,7 @@ def source(name: str, value: Any, ts: Any, origin: Any) -> tuple[Source, Float[A
     return Source(function, ts[0], origin), jumps - ts[0]
 
 
-def changes(signal: Signal) -> Float[Array, " jumps"]:
+def changes(signal: Signal) -> Any:
     """The signal's sample times, with infinity for those at which a held value is only repeated."""
     if is_traced(signal) or not signal.hold:
         return signal.ts
@@ -95,12 +99,12 @@ def changes(signal: Signal) -> Float[Array, " jumps"]:
 
 def _trace(name: str, function: Any, channels: int) -> tuple[Opaque, Float[np.ndarray, " jumps"]]:
     """Trace afresh, so that a change in what the function closes over is never missed."""
-    jumps = [np.zeros(0)]
+    jumps: list[Any] = [np.zeros(0)]
 
-    def notice(signal: Signal, t: Array) -> Array:
+    def notice(signal: Signal, t: Array) -> Segment:
         if not is_traced(signal.ts):
             jumps.append(signal.ts)
-        return signal.piece(t)
+        return signal.segment(t)
 
     try:
         with intercept(notice):
@@ -110,20 +114,11 @@ def _trace(name: str, function: Any, channels: int) -> tuple[Opaque, Float[np.nd
             f"{name} is a function that JAX cannot trace. Write it with jax.numpy (jnp.sin, and jnp.where in "
             "place of `if`), or sample it and pass a Signal."
         ) from error
-    except jax.errors.JAXIndexError as error:
-        raise JaxdelayError(
-            f"{name} indexes a list with the time. Pass a Signal, or use jnp.asarray."
-        ) from error
     _check_size(name, closed.out_avals[0].shape, channels)
-    owners = [id(leaf) for leaf in jax.tree.leaves(function) if not eqx.is_array(leaf)]
-    code = _Code((str(closed.jaxpr), *owners), closed.jaxpr, function if not is_traced(function) else None)
-    return Opaque(
-        [
-            c if is_traced(c) else np.asarray(c) if not jnp.issubdtype(c.dtype, jax.dtypes.prng_key) else c
-            for c in closed.consts
-        ],
-        code,
-    ), np.concatenate(jumps)
+    leaves, tree = jax.tree.flatten(function)
+    parts = [leaf for leaf in leaves if not eqx.is_array(leaf)]
+    code = _Code((str(closed.jaxpr), tree, *map(id, parts)), closed.jaxpr, parts)
+    return Opaque(list(closed.consts), code), np.concatenate(jumps)
 
 
 def _check_size(name: str, shape: tuple[int, ...], channels: int) -> None:

@@ -1,4 +1,4 @@
-"""One step of the discontinuous Galerkin method: a Legendre series that meets the equation at Gauss nodes.
+"""One step of the discontinuous Galerkin method: a Legendre series that meets the equation's projection.
 
 The method is L-stable, so stiff plants take long steps. A delay shorter than the step reads the step's own
 unknown series, so short delays do too.
@@ -24,25 +24,23 @@ REACH = 8
 
 
 class Rule(NamedTuple):
-    """The Legendre functions at the Gauss nodes and at both ends, and their weak derivative at the nodes."""
+    """The method on the unit interval. The right side is read at the Gauss nodes, and then at both ends."""
 
     nodes: Float[np.ndarray, " terms"]
-    values: Float[np.ndarray, "terms terms"]
+    # The Legendre functions at both ends.
     ends: Float[np.ndarray, "2 terms"]
-    slopes: Float[np.ndarray, "terms terms"]
-    # An impulse at the start of the step, projected on the series. It ties the step to the one before.
-    impulse: Float[np.ndarray, " terms"]
-    # From values at the nodes to a series.
-    fit: Float[np.ndarray, "terms terms"]
+    # A series' derivative, including the impulse of its jump from zero at the start.
+    derivative: Float[np.ndarray, "terms terms"]
+    # From values to the series through the nodes, followed by what that series misses at the ends.
+    project: Float[np.ndarray, "terms+2 terms+2"]
 
 
 @functools.cache
 def rule(terms: int) -> Rule:
     nodes, weights = gauss(terms)
-    values, ends = legendre(nodes, terms), legendre(np.array([0.0, 1.0]), terms)
-    impulse = values @ ends[0]
-    slopes = values @ derivative_matrix(terms).T + np.outer(impulse, ends[0])
-    return Rule(nodes, values, ends, slopes, impulse, values.T * weights)
+    fit, ends = legendre(nodes, terms).T * weights, legendre(np.array([0.0, 1.0]), terms)
+    project = np.block([[fit, np.zeros((terms, 2))], [-ends @ fit, np.eye(2)]])
+    return Rule(nodes, ends, derivative_matrix(terms).T + np.outer(ends[0], ends[0]), project)
 
 
 class Step(NamedTuple):
@@ -99,17 +97,19 @@ def _distributed(
     return past, jnp.einsum("jamd,jqad->qm", loop.K, moments), jnp.einsum("jamd,jqab->qmbd", loop.K, own)
 
 
-def _linear_terms(
+def _delayed(
     loop: Loop, past: Past, step: Step, offsets: Array
 ) -> tuple[Past, Float[Array, "times d"], Float[Array, "times d terms d"]]:
-    """The loop's own terms at `offsets` into the step, as known + own @ series."""
-    taps, delays = locate(loop, past.mesh, step, offsets), len(loop.A)
+    """The terms that look back, at `offsets` into the step, as known + own @ series."""
+    taps, delays = locate(loop, past.mesh, step, offsets), slice(1, len(loop.A))
     past, rows = past.read("series", taps.step)
     mine = (taps.step == step.i)[..., None]
     rows = jnp.where(mine[..., None], 0.0, rows[..., : len(loop.offset)])
-    phi = legendre(taps.place[:delays], rows.shape[-2])
-    known = loop.offset + jnp.einsum("kij,kqj->qi", loop.A, (phi[..., None] * rows[:delays]).sum(2))
-    own = jnp.einsum("kij,kqa->qiaj", loop.A, phi * mine[:delays])
+    phi = legendre(taps.place[delays], rows.shape[-2])
+    # Sums of products fuse with their neighbours, where each small einsum would be a call to a library.
+    lagged = (phi[..., None] * rows[delays]).sum(2)
+    known = (loop.A[1:, None] * lagged[:, :, None]).sum((0, 3))
+    own = (loop.A[1:, None, :, None] * (phi * mine[delays])[:, :, None, :, None]).sum(0)
     if loop.near:
         past, stored, matrix = _distributed(loop, past, step, offsets, taps, rows)
         known, own = known.at[:, -loop.m :].add(stored), own.at[:, -loop.m :].add(matrix)
@@ -130,7 +130,7 @@ def _solve(matrix: Float[Array, "size size"], right: Float[Array, " size"]) -> F
 def advance(loop: Loop, drive: Drive, past: Past, step: Step, kick: Any = 0.0) -> tuple[Past, Outcome]:
     """Solve one step, with `kick` added to y at its start. A step before t = 0 fits the history."""
     terms, d = past.series.shape[1], len(loop.offset)
-    nodes, values, ends, slopes, impulse, fit = rule(terms)
+    nodes, ends, derivative, project = rule(terms)
     t = past.mesh[step.i]
     h = past.mesh[step.i + 1] - t
     # The ends are read from just inside, so that a jump which rounding puts near one lies outside the step.
@@ -143,19 +143,20 @@ def advance(loop: Loop, drive: Drive, past: Past, step: Step, kick: Any = 0.0) -
     if drive.computer is None:
         u, row = drive.u(times), None
     else:
-        past, command, row = drive.command(past, t, start)
+        past, command, row = drive.command(past, t, step.tiny, start)
         u = jnp.tile(command, (len(times), 1))
-    past, known, own = _linear_terms(loop, past, step, offsets)
-    known += drive.after(times, d) + u @ np.eye(d)[d - loop.m :]
+    past, known, own = _delayed(loop, past, step, offsets)
+    known += loop.offset + drive.after(times, d) + u @ np.eye(d)[d - loop.m :]
 
+    # Before the start the equation is 0 = history - y.
     running = t >= 0
+    E, now = running * loop.E / h, jnp.where(running, loop.A[0], -np.eye(d))
     known = jnp.where(running, known, drive.before(t + offsets, d))
-    own = jnp.where(running, own, -np.einsum("qa,ij->qiaj", np.vstack([values, ends]), np.eye(d)))
-    E = running * loop.E / h
-    matrix = slopes[:, None, :, None] * jnp.diag(E)[:, None] - own[:terms]
-    right = known[:terms] + impulse[:, None] * E * start
-    y = _solve(matrix.reshape(terms * d, terms * d), right.reshape(-1)).reshape(terms, d)
+    known, own, u = (jnp.tensordot(project, values, 1) for values in (known, running * own, u))
+    matrix = (
+        jnp.kron(derivative, jnp.diag(E)) - jnp.kron(np.eye(terms), now) - own[:terms].reshape(terms * d, -1)
+    )
+    y = _solve(matrix, (known[:terms] + ends[0, :, None] * E * start).ravel()).reshape(terms, d)
 
-    total = known + jnp.tensordot(own, y, 2)
-    feedback = y[:, d - loop.m :] - (0.0 if drive.smooth_input else fit @ u[:terms])
-    return past, Outcome(jnp.hstack([y, feedback]), row, total[terms:] - ends @ fit @ total[:terms])
+    feedback = y[:, d - loop.m :] - (0.0 if drive.smooth_input else u[:terms])
+    return past, Outcome(jnp.hstack([y, feedback]), row, known[terms:] + (own[terms:] * y).sum((2, 3)))

@@ -1,0 +1,63 @@
+import control
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+import jaxdelay as jd
+
+
+@pytest.mark.filterwarnings("ignore:Setting the shape:DeprecationWarning:control")
+@pytest.mark.parametrize("static", [False, True])
+def test_the_state_space_model_gives_the_outputs_of_the_step(controller, static):
+    sampled = (jd.Controller(controller.K0) if static else controller).sample(0.1)
+    xs, state, us = np.random.default_rng(0).normal(size=(60, 3)), sampled.init(), []
+    for x in xs:
+        u, state = sampled.step(state, x + sampled.x_op)
+        us.append(u - sampled.u_op)
+    system = jd.to_control(sampled)
+    assert system.dt == 0.1
+    assert_allclose(control.forced_response(system, U=xs.T).outputs.T, us, atol=1e-11)
+
+
+def test_python_control_finds_the_same_slowest_mode(controller):
+    plant = jd.DelaySystem(controller.plant.A, tau=0.5, Bd=controller.plant.B)
+    sampled = controller.sample(0.01)
+    shift = control.ss(np.eye(100, k=2), np.eye(100, 2, k=-98), np.eye(2, 100), 0, 0.01)
+    model = control.ss(plant.A, plant.Bd[0], np.eye(3), 0).sample(0.01) * shift
+    poles = control.feedback(model, jd.to_control(sampled), sign=1).poles()
+    assert_allclose(sampled.decay_rate(plant), -np.log(np.abs(poles).max()) / 0.01, rtol=1e-8)
+
+
+def test_a_transfer_function_gets_its_output_and_its_derivative_as_states():
+    plant = jd.from_control(control.tf(3, [2, 0.2, 10]), 0.4)
+    assert_allclose(plant.A, [[0, 1], [-5, -0.1]], atol=1e-12)
+    assert_allclose(plant.Bd, [[[0], [1.5]]], atol=1e-12)
+    assert plant.tau == 0.4
+    assert not plant.B.any()
+
+
+def test_a_transfer_function_with_a_zero_keeps_its_response():
+    system = control.tf([1, 2], [1, 3, 5, 1])
+    plant = jd.from_control(system, 1)
+    assert_allclose(np.linalg.solve(2j * np.eye(3) - plant.A, plant.Bd[0])[0, 0], system(2j))
+
+
+def test_each_input_can_have_its_own_dead_time():
+    plant = jd.from_control(control.ss(-np.eye(2), [[1, 2], [3, 4]], np.eye(2), 0), [0.1, 0.2])
+    assert plant.Bd.tolist() == [[[1, 0], [3, 0]], [[0, 2], [0, 4]]]
+
+
+@pytest.mark.parametrize(
+    ("system", "dead_time", "cause"),
+    [
+        (control.tf(1, [1, 1], 0.1), 1, "discrete"),
+        (control.tf([1, 0], [1, 1]), 1, "straight through"),
+        (control.tf([1, 0, 0], [1, 1]), 1, "no state-space form"),
+        (control.tf(1, [1, 1]), -1, "negative"),
+        (control.tf(1, [1, 1]), [1, 2], "one number"),
+        (np.eye(2), 1, "StateSpace"),
+    ],
+)
+def test_a_bad_system_names_its_cause(system, dead_time, cause):
+    with pytest.raises(jd.JaxdelayError, match=cause):
+        jd.from_control(system, dead_time)

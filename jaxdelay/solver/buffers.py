@@ -16,6 +16,8 @@ def take(array: Array, index: Int[Array, "..."]) -> Array:
     def read() -> Array:
         return array.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
+    if jax.__version_info__ < (0, 12):
+        return read()
     return _apart(array, index, read, lambda: jnp.zeros(index.shape + array.shape[1:], array.dtype))
 
 
@@ -31,9 +33,10 @@ def put(array: Array, index: Int[Array, ""], row: Array) -> Array:
 def _apart(array: Array, index: Array, access: Callable[[], Array], never: Callable[[], Array]) -> Array:
     """`access()` in a branch of its own, which is always taken.
 
-    From JAX 0.12, XLA takes two accesses to long arrays in one loop for work worth two threads, and then runs
-    the loop one operation at a time, thirty times more slowly.
+    XLA may otherwise fuse a write into a later read, which costs a copy of the array at every step. And from
+    JAX 0.12 it takes two accesses to long arrays in one loop for work worth two threads, and then runs the
+    loop one operation at a time, thirty times more slowly.
     """
-    if array.nbytes < _LONG or jax.__version_info__ < (0, 12):
+    if array.nbytes < _LONG:
         return access()
     return lax.cond(index.ravel()[0] != -1, access, never)

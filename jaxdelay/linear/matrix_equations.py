@@ -25,6 +25,7 @@ def one_at_a_time(function: Callable[..., Any]) -> Callable[..., Any]:
     """`function`, which `vmap` loops over on a CPU.
 
     There LAPACK gains nothing from a batch, and two batched calls at once can deadlock jaxlib 0.10.
+    `function` must hold no NumPy arrays, which JAX cannot batch as constants of a custom rule.
     """
     looped = jax.custom_batching.sequential_vmap(function)
     return lambda *arrays: (looped if jax.default_backend() == "cpu" else function)(*arrays)
@@ -62,7 +63,7 @@ def _lyapunov(F: Square, W: Square) -> Solved:
     # Midway between the fastest and the slowest rate, a stiff F loses only half as many digits.
     slow = jnp.linalg.inv(F)
     shift = (_rates(F).max() / _rates(slow).max()) ** 0.5
-    eye = np.eye(len(F))
+    eye = jnp.eye(len(F))
     inverse = jnp.linalg.inv(F - shift * eye)
     start = eye + 2 * shift * inverse, 2 * shift * inverse.T @ W @ inverse
     P, _, size = _double(lambda E, H: (E @ E, H + E.T @ H @ E), start)
@@ -93,7 +94,7 @@ def policy_value(
 def _riccati_pass(
     F: Square, S: Square, W: Square, shift: Float[Array, ""]
 ) -> tuple[Square, Square, Float[Array, ""]]:
-    d, eye = len(F), np.eye(len(F))
+    d, eye = len(F), jnp.eye(len(F))
     inverse = jnp.linalg.inv(F - shift * eye)
     other = jnp.linalg.inv(F - shift * eye + S @ inverse.T @ W)
     start = eye + 2 * shift * other, 2 * shift * other.T @ W @ inverse, 2 * shift * other @ S @ inverse.T

@@ -63,7 +63,7 @@ def _lags(tau: Float[Array, " delays"], matrices: Float[Array, "delays n _"], ba
     return checks.namespace(lags, basis).concatenate([lags, basis.ends])
 
 
-def _new(lags: Float[Array | np.ndarray, " lags"], span: Float[Array, ""]) -> Bool[Array, " lags"]:
+def _new(lags: Float[Array | np.ndarray, " lags"], span: Float[Array, ""]) -> Bool[Any, " lags"]:
     """Which lags lie in the window, and differ from zero and from all that come before them."""
     repeats = (abs(lags[:, None] - lags) <= SAME_LAG * span) & np.tri(len(lags), k=-1, dtype=bool)
     return (lags > SAME_LAG * span) & (lags <= span) & ~repeats.any(1)

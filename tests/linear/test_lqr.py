@@ -134,6 +134,15 @@ def test_a_failed_member_of_a_batch_shows_in_its_result():
     close(designs.controller.K0[0], 2.8093977773, 9)
 
 
+def test_policy_iteration_batches_over_first_gains():
+    plant = jd.DelaySystem(1, 1, tau=1, Ad=1)
+    designs = jax.vmap(lambda K: jd.lqr(plant, 1, 1, initial=K, basis_size=8, throw=False))(
+        np.array([3, 50.0, 1])
+    )
+    assert designs.result.name.tolist() == ["SUCCESS", "SUCCESS", "UNSTABLE_INITIAL"]
+    close(designs.controller.K0[:2], 2.8093977773, 9)
+
+
 def test_too_coarse_a_compiled_answer_is_a_failure():
     solve = jax.jit(lambda tau: jd.lqr(turning(8.0, tau), 100, 1, throw=False).result)
     assert [solve(tau).name for tau in (1.3, 40.0)] == ["SUCCESS", "UNRESOLVED"]

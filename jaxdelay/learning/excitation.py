@@ -61,9 +61,8 @@ def one_sinusoid(record: Record, found: Survey) -> Any:
     windows = Windows(found.width, jnp.zeros(()))
     step = jnp.minimum(found.width / 8, 0.5)
     taps = windows.taps(record, step * np.arange(3))[0] @ np.array([[0, 1], [1, -2], [0, 1]])
-    covariance = jnp.einsum("ajbj->abj", moments(record, windows, taps, thin=True).covariance)[
-        ..., record.n :
-    ]
+    sums = moments(record, windows, taps, hold=False, thin=True)
+    covariance = jnp.einsum("ajbj->abj", sums.covariance.reshape(sums.mean.shape * 2))[..., record.n :]
     return (covariance[0, 1] ** 2 > 0.98 * covariance[0, 0] * covariance[1, 1]).any()
 
 

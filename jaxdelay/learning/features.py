@@ -1,7 +1,6 @@
 """The windowed lifted state Z, its derivative Ż and the input U, and their moments."""
 
-from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -9,11 +8,10 @@ from jax.scipy.linalg import block_diag
 from jaxtyping import Array, Bool, Float, Int
 
 from ..linear.lifting import Lifting
+from .options import Shape
 from .point_delays import Model
 from .record import Record
 from .windows import TAPS, Taps, Windows, moments, quadrature_rule
-
-Shape = Callable[[Array], Array]
 
 
 class Layout(NamedTuple):
@@ -53,6 +51,10 @@ class Layout(NamedTuple):
         return (
             block_diag(np.eye(lifting.n), *(jnp.kron(self.mixing, np.eye(k)) for k in widths)) * self.active
         )
+
+    def resized(self, size: Any) -> "Layout":
+        """With only the first `size` Legendre functions of each piece in use."""
+        return self._replace(x_size=size * (self.x_size > 0), u_size=size * (self.u_size > 0))
 
     def positions(self) -> tuple[np.ndarray, np.ndarray]:
         """The feature and the channel of each entry of [Z, U, Ż], for the taps of `lifted_taps`."""
@@ -105,7 +107,7 @@ def lifted_moments(record: Record, windows: Windows, taps: Taps, layout: Layout,
     sums = moments(record, windows, taps, hold=model.hold)
     feature, channel = layout.positions()
     flat = feature * (n + record.m) + channel
-    gram = sums.gram.reshape(sums.mean.size, -1)[flat][:, flat]
+    gram = sums.gram[flat][:, flat]
     # Kinks and disturbances inflate the differences, but the noise can be no more than the model leaves over.
     sensor = jnp.minimum(record.noise, model.regression.predicted / jnp.diag(model.regression.noise_gain))
     feature, channel = feature[:d], channel[:d]

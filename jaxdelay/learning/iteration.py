@@ -1,5 +1,6 @@
 """The second half of `learn`: policy iteration on the integrals, and the design that comes of it."""
 
+import dataclasses
 import functools
 from typing import Any
 
@@ -59,7 +60,20 @@ def policy_iteration(
     if initial is not None:
         initial = as_controller(initial, DelaySystem(np.zeros((n, n)), np.zeros((n, m)), tau=0))
     setpoint = None if setpoint is None else checks.shaped("setpoint", setpoint, (n,))
-    design = _design(integrals, Q, R, initial, delta, setpoint, weight, integral)
+    names = integrals.names
+    design = _design(
+        dataclasses.replace(integrals, names=None) if names else integrals,
+        Q,
+        R,
+        initial,
+        delta,
+        setpoint,
+        weight,
+        integral,
+    )
+    if names:
+        controller = dataclasses.replace(design.controller, state_names=names[0], input_names=names[1])
+        design = dataclasses.replace(design, controller=controller)
     return design.result.raise_if_failed(design) if throw else design
 
 
@@ -82,10 +96,8 @@ def _design(
     judge = appoint(model, integrals.layout, Q, R, integral, weight)
     first = None if initial is None else lifting.gain(initial) * unit / u_unit[:, None]
     problem = methods.Problem(integrals, judge, first, delta)
-    fill = settings.safeguards.fill and integrals.layout.mixing is None
-    solved = (
-        methods.paper if settings.method == "paper" else methods.paired if fill else methods.paired_unfilled
-    )(problem)
+    paired = methods.paired if settings.fills else methods.paired_unfilled
+    solved = methods.paper(problem) if settings.method == "paper" else paired(problem)
 
     point, held = operating_point(model, units, setpoint)
     used = np.array(settings.used_lags)
@@ -97,11 +109,9 @@ def _design(
     )
     K, Ks = (gain * u_unit[:, None] / unit for gain in (solved.K, solved.iteration.K))
     P, Ps = (value * units.span / jnp.outer(unit, unit) for value in (solved.P, solved.iteration.P))
-    x_op, u_op, (state_names, input_names) = plant.x_op, plant.u_op, settings.names
+    x_op, u_op = plant.x_op, plant.u_op
     return Design(
-        lifting.controller(
-            K, x_op=x_op, u_op=u_op, plant=plant, state_names=state_names, input_names=input_names
-        ),
+        lifting.controller(K, x_op=x_op, u_op=u_op, plant=plant),
         Value(P, lifting, x_op),
         Iterates(Ks, Ps, solved.iteration.count, lifting, x_op, u_op),
         _result(problem, solved, held),

@@ -2,10 +2,14 @@
 
 from typing import Any
 
+import numpy as np
+
 from ..linear.design import Design
-from .integrals import integrals
+from ..results import is_traced
+from .integrals import build, named
 from .iteration import policy_iteration
 from .options import Safeguards
+from .plan import Plan, make_plan
 
 
 def learn(
@@ -25,7 +29,42 @@ def learn(
     safeguards: Safeguards = Safeguards(),
     throw: bool = True,
 ) -> Design:
-    built = integrals(
+    """The controller that minimises ∫ x'Q x + u'R u dt for the linear time-delay plant behind a log.
+
+    It is `policy_iteration` on the log's `integrals`, which have further options. A log that does not show
+    the controller to be stabilising is refused, with the cause.
+
+    Args:
+        data: A `Trajectory` or a list of them.
+        tau: The plant's delay or delays, or an upper bound on them, in the log's unit of time.
+        Q, R: Each a number, a diagonal or a matrix.
+        initial: A stabilising gain or `Controller` to iterate from. Every iterate is kept.
+        basis_size: Legendre functions per piece of history. By default it follows from the log.
+        method: "paired", or "paper" for Algorithm 1 of Cui, Pang and Jiang.
+        delayed_input: Whether the controller gets a term on past inputs. By default it does if the log shows
+            an input delay.
+        setpoint: The state to regulate to. By default it is the origin if the log shows no offset, and
+            otherwise the equilibrium nearest the log's mean.
+        integral, integral_weight: Integral action, as in `lqr`.
+        open_loop: Whether the log was taken without feedback. It is assumed for step inputs only.
+        safeguards: Which safeguards are on.
+        throw: Whether a refusal raises. Otherwise it shows in `design.result`.
+    """
+
+    def solve(plan: Plan) -> Design:
+        built = named(build(plan), data)
+        return policy_iteration(
+            built,
+            Q,
+            R,
+            initial=initial,
+            setpoint=setpoint,
+            integral=integral,
+            integral_weight=integral_weight,
+            throw=False,
+        )
+
+    plan = make_plan(
         data,
         tau,
         method=method,
@@ -34,13 +73,12 @@ def learn(
         open_loop=open_loop,
         safeguards=safeguards,
     )
-    return policy_iteration(
-        built,
-        Q,
-        R,
-        initial=initial,
-        setpoint=setpoint,
-        integral=integral,
-        integral_weight=integral_weight,
-        throw=throw,
-    )
+    design = solve(plan)
+    if method == "paper" and basis_size is None and not is_traced(design):
+        # Algorithm 1's unknowns grow so fast with the size that a smaller one often does better.
+        sizes = range(1, plan.layout.lifting.size)
+        smaller = [solve(plan._replace(layout=plan.layout.resized(size))) for size in sizes]
+        design = min(
+            [*smaller, design], key=lambda d: (not d.result.ok, np.nan_to_num(d.report.excess, nan=np.inf))
+        )
+    return design.result.raise_if_failed(design) if throw else design

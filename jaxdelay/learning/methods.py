@@ -94,7 +94,7 @@ def paired_unfilled(problem: Problem) -> Solution:
     subspace = excited_subspace(
         integrals.layout, integrals.features, integrals.settings.safeguards.noise_floor
     )
-    dynamics, (r, d) = reduced_fit(integrals.features, subspace), subspace.T.shape
+    dynamics, r = reduced_fit(integrals.features, subspace), len(subspace.kept)
     F, G = _with_integrators(dynamics, subspace.back, problem.lifting)
     T, back = (jax.scipy.linalg.block_diag(part, np.eye(len(F) - r)) for part in subspace[:2])
     W, first = back.T @ problem.W @ back, None if problem.first is None else problem.first @ back

@@ -1,8 +1,18 @@
-"""The safeguards that a researcher can switch off."""
+"""The options of the learners."""
 
 import dataclasses
+from collections.abc import Callable
+
+import jax
+from jaxtyping import Array
 
 from ..results import JaxdelayError
+
+METHODS, RULES = ("paired", "paper"), ("gauss", "midpoint", "trapezoid", "simpson")
+# The options that the library chooses unless the user gives them.
+CHOSEN = "basis_size", "delayed_input", "width", "hold"
+
+Shape = Callable[[Array], Array]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,3 +40,21 @@ class Safeguards:
     def __post_init__(self) -> None:
         if not 0 <= self.noise_floor < float("inf"):
             raise JaxdelayError(f"noise_floor must be zero or more, but is {self.noise_floor}.")
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    """The choices that a program is compiled for."""
+
+    method: str
+    rule: str
+    window: Shape | None
+    safeguards: Safeguards
+    fills: bool = False
+    used_lags: tuple[int, ...] = ()
+
+    def __post_init__(self) -> None:
+        for name, choices in ("method", METHODS), ("rule", RULES):
+            if (value := getattr(self, name)) not in choices:
+                raise JaxdelayError(f"{name} must be one of {', '.join(choices)}, but is {value!r}.")

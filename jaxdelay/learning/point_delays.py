@@ -80,27 +80,38 @@ def lag_taps(record: Record, windows: Windows, lags: Float[Array, " lags"]) -> A
 def regress(sums: Moments, mask: Bool[Array, "lags channels"], n: int) -> Regression:
     """Least squares on the masked regressors, or two-stage least squares if the moments are instrumented."""
     p, channels, keep = mask.size, mask.shape[1], mask.reshape(-1)
-    gram, covariance = (block.reshape(sums.mean.size, -1) for block in (sums.gram, sums.covariance))
-    regressors = masked(gram[:p, :p], keep, _RIDGE)
-    solved = solve(regressors, keep[:, None] * gram[:p, p:])
-    theta = solved[:, :n].T
-    error = jnp.hstack([-theta, np.eye(n, 2 * channels)])
+    regressors = masked(sums.gram[:p, :p], keep, _RIDGE)
+    solved = solve(regressors, keep[:, None] * sums.gram[:p, p:])
+    theta = solved[:, :n].T.reshape(n, *mask.shape)
     # The residual's derivative in the free lag, less what the regressors can absorb of it.
-    drift = theta[:, -channels:] @ solved[:, channels:].T
-    change = jnp.hstack([-drift, np.zeros((n, channels)), theta[:, -channels:]])
-    signal = jnp.diag(covariance)[p : p + n] + 1e-30
-    on_states = error.reshape(n, -1, channels)[..., :n]
+    drift = theta[:, -1] @ solved[:, channels:].T
+    change = jnp.hstack([-drift, np.zeros((n, channels)), theta[:, -1]])
+    signal, error = jnp.diag(sums.covariance)[p : p + n] + 1e-30, _error(theta)
+    residual, noise_gain = leftover(sums, theta)
     return Regression(
-        theta.reshape(n, *mask.shape),
+        theta,
         regressors,
         signal,
-        jnp.maximum(quadratic(error, covariance, error), 1e-14 * signal),
-        jnp.maximum(quadratic(error, gram, error), 1e-14 * signal),
-        (on_states * (sums.noise @ on_states)).sum(1),
-        quadratic(change, gram, error),
-        jnp.maximum(quadratic(change, gram, change), 0),
+        jnp.maximum(residual, 1e-14 * signal),
+        jnp.maximum(quadratic(error, sums.gram, error), 1e-14 * signal),
+        noise_gain,
+        quadratic(change, sums.gram, error),
+        jnp.maximum(quadratic(change, sums.gram, change), 0),
         drift,
     )
+
+
+def leftover(sums: Moments, theta: Array) -> tuple[Float[Array, " n"], Float[Array, "n n"]]:
+    """The variance of each row's residual, and its response to each state's sensor noise."""
+    error, (n, _, channels) = _error(theta), theta.shape
+    on_states = error.reshape(n, -1, channels)[..., :n]
+    return quadratic(error, sums.covariance, error), (on_states * (sums.noise @ on_states)).sum(1)
+
+
+def _error(theta: Float[Array, "n lags channels"]) -> Float[Array, "n features"]:
+    """The rows that give the residuals from the features of `lag_taps`."""
+    n, _, channels = theta.shape
+    return jnp.hstack([-theta.reshape(n, -1), np.eye(n, 2 * channels)])
 
 
 def lag_step(regression: Regression) -> Float[Array, ""]:
@@ -143,7 +154,7 @@ def _differencing(record: Record, sums: Moments, fit: Regression, lags: Array) -
     That difference is the derivative itself, so it fits any log, and leaves the input with no effect.
     """
     n, k = record.n, np.arange(len(lags))
-    block = sums.covariance[:, :n, :, :n]
+    block = sums.covariance.reshape(sums.mean.shape * 2)[:, :n, :, :n]
     difference = block[k, :, k] - block[k, :, 0] - block[0, :, k] + block[0, :, 0]
     Ad = fit.theta[..., :n]
     share = (jnp.einsum("ika,kab,ikb->ki", Ad, difference, Ad) / fit.signal).max(1)
@@ -160,7 +171,9 @@ def best_model(record: Record, windows: Windows, lags: Array, allowed: Bool[Arra
     return jax.tree.map(lambda leaf: leaf[best], models)
 
 
-def search(record: Record, windows: Windows, lags: Array, allowed: Array) -> tuple[Array, Float[Array, ""]]:
+def search_lag(
+    record: Record, windows: Windows, lags: Array, allowed: Array
+) -> tuple[Array, Float[Array, ""]]:
     """The best structure with a free lag, and that lag. Each structure is scanned and refined by itself."""
     record, windows, lags = jax.lax.stop_gradient((record, windows, lags))
     candidates, spacing = jnp.asarray(np.flatnonzero(SEARCHED)), 1 / _SCAN

@@ -1,6 +1,6 @@
 """The window integrals of Algorithm 1: those of z⊗z, of u⊗z and of the derivative of z⊗z."""
 
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -8,12 +8,10 @@ from jaxtyping import Array, Bool, Float
 
 from .algebra import masked, principal_directions, solve
 from .features import Features, Layout, evaluate
+from .options import Settings
 from .record import Record
 from .survey import Survey
 from .windows import Taps, Windows, over_windows, quadrature_rule
-
-if TYPE_CHECKING:
-    from .integrals import Settings
 
 MOST_DIRECTIONS = 64
 # A window of Algorithm 1 spans at most this many steps between filtered samples.
@@ -57,14 +55,13 @@ def window_products(
     layout: Layout,
     found: Survey,
     features: Features,
-    width: Float[Array, ""],
-    settings: "Settings",
+    settings: Settings,
 ) -> Products:
-    """Integrate the filtered log's products over overlapping windows of this width."""
+    """Integrate the filtered log's products over overlapping windows."""
     subspace = excited_subspace(layout, features, settings.safeguards.noise_floor)
     d, r, (feature, channel) = layout.lifting.dimension, len(subspace.kept), layout.positions()
     i, j = np.triu_indices(r)
-    s = 2 * np.arange(_STEPS + 1) * windows.stride * record.cell / width - 1
+    s = 2 * np.arange(_STEPS + 1) * windows.stride * record.cell / features.width - 1
     rule = quadrature_rule("simpson" if settings.rule == "simpson" else "trapezoid", _STEPS)[1]
     weights = (s <= 1) * rule * evaluate(settings.window or (lambda s: (1 - s * s) ** 4), s)
 

@@ -23,6 +23,7 @@ from .resampling import Stretch, even_stretches
 CELLS_PER_SPAN = 48
 # Each stretch starts on a multiple of this many cells, which is the longest stride between windows.
 STRIDE = 4
+_LENGTHS = 2**11, 2**13, 2**15, 2**17
 _MOST_CHANNELS = 100
 _SIXTH_DIFFERENCE = np.array([1, -6, 15, -20, 15, -6, 1]) / math.comb(12, 6) ** 0.5
 
@@ -138,7 +139,7 @@ def _joined(parts: list[tuple[Any, Any]]) -> tuple[Float[Array, "n+2m length"], 
     """The stretches end to end, and padded to one of few lengths so that logs share compiled programs."""
     xp, lengths = checks.namespace(parts), [-(-cells.shape[1] // STRIDE) * STRIDE for cells, _ in parts]
     total = sum(lengths)
-    bucket = next((size for size in (2**11, 2**13, 2**15, 2**17) if total <= size), 0)
+    bucket = next((size for size in _LENGTHS if total <= size), 0)
     lengths[-1] += bucket - total if bucket else -total % 2 ** (total.bit_length() - 3)
     blocks, labels = [], []
     for k, ((cells, count), length) in enumerate(zip(parts, lengths, strict=True)):

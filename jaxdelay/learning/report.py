@@ -5,6 +5,7 @@ from typing import Any
 
 import equinox as eqx
 import jax
+import jax.numpy as jnp
 import numpy as np
 import scipy.linalg
 from jaxtyping import Array, Float
@@ -12,8 +13,8 @@ from jaxtyping import Array, Float
 from ..linear.design import Report
 from ..linear.plant import DelaySystem
 from . import excitation
-from .integrals import Settings
 from .methods import Problem, Solution
+from .options import CHOSEN, Settings
 from .point_delays import Model
 from .verification import Judge, lifted_model
 
@@ -43,18 +44,17 @@ class LearnReport(Report):
     chance: Array
     bias: Array
     evidence: tuple[Judge, Model, Array, Array, Array] = eqx.field(repr=False)
-    settings: Settings = eqx.field(static=True)
+    given: Array = eqx.field(repr=False)
+    settings: Settings = eqx.field(repr=False)
 
     @classmethod
     def of(cls, problem: Problem, solved: Solution, plant: DelaySystem) -> "LearnReport":
         integrals = jax.lax.stop_gradient(problem.integrals)
         layout, found, units = integrals.layout, integrals.found, integrals.units
-        size = (
-            jax.numpy.maximum(layout.x_size, layout.u_size) if layout.mixing is None else len(layout.mixing)
-        )
+        size = jnp.maximum(layout.x_size, layout.u_size) if layout.mixing is None else len(layout.mixing)
         evidence = problem.judge, found.model, solved.K @ problem.embedding, units.scale, units.span
         return cls(
-            jax.numpy.asarray(size),
+            jnp.asarray(size),
             layout.u_size > 0,
             found.model.hold,
             found.disturbed,
@@ -68,6 +68,7 @@ class LearnReport(Report):
             solved.iteration.count - 1,
             *solved.verdict,
             jax.lax.stop_gradient(evidence),
+            integrals.given,
             integrals.settings,
         )
 
@@ -91,7 +92,7 @@ class LearnReport(Report):
     @property
     def expected_excess(self) -> float:
         """The expected J/J* - 1 on the true plant after a kick, from the noise in the log."""
-        return self._uncertainty()[1] + max(float(self.excess), 0)
+        return self._uncertainty()[1]
 
     def _uncertainty(self) -> tuple[np.ndarray, float]:
         """First-order changes of the optimum over seeded draws from the model's sampling distribution."""
@@ -111,78 +112,56 @@ class LearnReport(Report):
             changes.append(np.linalg.solve(judge.R, dG.T @ judge.P + judge.G.T @ dP))
         dK, visited = np.array(changes), scipy.linalg.solve_continuous_lyapunov(loop, -kicks @ kicks.T)
         excess = np.vdot(judge.R @ dK, dK @ visited) / len(dK) / (np.vdot(kicks, judge.P @ kicks) + 1e-300)
-        return np.sqrt((dK[..., :n] ** 2).mean(0)) * scale[n:, None] / scale[:n], excess
+        return np.sqrt((dK[..., :n] ** 2).mean(0)) * scale[n:, None] / scale[:n], excess + max(
+            float(self.excess), 0
+        )
 
     def rows(self) -> list[tuple[str, str]]:
-        settings, model, span = self.settings, self.evidence[1], self.evidence[4]
-
-        def how(option: str, reason: str) -> str:
-            return "as given" if option in settings.given else reason
-
-        mask, n, lags = np.asarray(model.mask), len(model.variance), np.asarray(model.lags * span)
-        terms = [
-            f"{kind} delay {lag:.4g}"
-            for lag, row in zip(lags[1:], mask[1:], strict=True)
-            for kind, used in (("state", row[0]), ("input", row[n]))
-            if used
-        ]
-        filled = settings.method == "paired" and settings.safeguards.fill and "basis" not in settings.given
-        steps = int(self.improvements)
+        report, settings = jax.device_get(self), self.settings
+        given = dict(zip(CHOSEN, report.given, strict=True))
+        source = {option: "as given" if flag else "from the log" for option, flag in given.items()}
+        steps = f"{int(report.improvements)} improvements" if report.improvements else "solved directly"
+        instrumented = report.disturbed and settings.method == "paired"
+        windows = "instrumented against a disturbance" if instrumented else source["width"]
+        rest = "from the point-delay model" if settings.fills else "left out"
         rows = [
-            (
-                "method",
-                ("Algorithm 1" if settings.method == "paper" else "paired windows")
-                + (f", {steps} improvements" if steps else ", solved directly"),
-            ),
-            (
-                "basis size",
-                f"{int(self.basis_size)}, {'as given' if 'basis' in settings.given else how('basis_size', 'from the log')}",
-            ),
-            (
-                "input",
-                f"{'held' if self.hold else 'continuous'} between samples, {how('hold', 'from the log')}",
-            ),
-            (
-                "input history",
-                f"{'used' if self.delayed_input else 'not used'}, {how('delayed_input', 'from the log')}",
-            ),
-            (
-                "windows",
-                f"{int(self.windows)} of length {float(self.width):.3g}, "
-                + (
-                    "instrumented against a disturbance"
-                    if self.disturbed and settings.method == "paired"
-                    else how("width", "from the states' bandwidth")
-                ),
-            ),
-            (
-                "excitation",
-                f"{float(self.directions):.0f} of {int(self.dimension)} directions from the data, the rest {'from the point-delay model' if filled else 'left out'}; weakest input at {float(self.significance):.3g} standard errors",
-            ),
-            (
-                "point-delay model",
-                f"{', '.join(terms) or 'no delay'}; "
-                + (f"{float(self.misfit):.1%} unexplained" if self.misfit else "explains the log"),
-            ),
-            ("Bellman residual", f"{float(self.residual):.2g}"),
+            ("method", f"{'Algorithm 1' if settings.method == 'paper' else 'paired windows'}, {steps}"),
+            ("basis size", f"{int(report.basis_size)}, {source['basis_size']}"),
+            ("input", f"{'held' if report.hold else 'continuous'} between samples, {source['hold']}"),
+            ("input history", f"{'used' if report.delayed_input else 'not used'}, {source['delayed_input']}"),
+            ("windows", f"{int(report.windows)} of length {report.width:.3g}, {windows}"),
+            ("excitation", f"{report.directions:.0f} of {report.dimension} directions; the rest {rest}"),
+            ("weakest input", f"its effect is {report.significance:.3g} standard errors"),
+            ("point-delay model", report._model_in_words()),
+            ("Bellman residual", f"{report.residual:.2g}"),
         ]
-        if np.isfinite(self.excess):
-            error, excess = self._uncertainty()
+        if np.isfinite(report.excess):
+            error, excess = report._uncertainty()
             rows += [
-                (
-                    "stability margin",
-                    f"decay rate {self.decay_rate:.3g}; noise could use {float(self.chance):.1%} of the margin and the misfit {float(self.bias):.1%}",
-                ),
-                (
-                    "gain uncertainty",
-                    f"K0 ± {np.array2string(error, precision=2, separator=', ')}".replace("\n", ""),
-                ),
-                (
-                    "cost uncertainty",
-                    f"{excess + max(float(self.excess), 0):.2g} of the optimum, expected after a kick",
-                ),
+                ("stability margin", f"the slowest mode decays at the rate {report.decay_rate:.3g}"),
+                ("margin at risk", f"{report.chance:.1%} to noise, {report.bias:.1%} to the misfit"),
+                ("gain uncertainty", f"K0 ± {in_words(error, 2)}"),
+                ("cost uncertainty", f"{excess:.2g} above the optimum, expected after a kick"),
             ]
         return rows
+
+    def _model_in_words(self) -> str:
+        _, model, _, _, span = self.evidence
+        terms = [
+            f"{kind} delay {lag * span:.4g}"
+            for lag, row in zip(model.lags[1:], model.mask[1:], strict=True)
+            for kind, used in (("state", row[0]), ("input", row[-1]))
+            if used
+        ]
+        verdict = f"leaves {self.misfit:.1%} unexplained" if self.misfit else "explains the log"
+        return f"{', '.join(terms) or 'no delay'}; it {verdict}"
+
+
+def in_words(array: Any, digits: int = 4) -> str:
+    """An array on one line."""
+    formatter: Any = {"float": f"{{:.{digits}g}}".format}
+    text = np.array2string(np.asarray(array) + 0.0, separator=", ", formatter=formatter)
+    return " ".join(text.split())
 
 
 @jax.jit

@@ -21,8 +21,8 @@ from .point_delays import (
     at_minimum,
     best_model,
     lag_taps,
-    regress,
-    search,
+    leftover,
+    search_lag,
 )
 from .record import Record
 from .windows import NARROWEST, Windows, moments
@@ -68,9 +68,9 @@ def survey(
     open_loop: bool | None,
     *,
     instruments: bool = True,
-    scan: bool = False,
+    search: str = "if needed",
 ) -> Survey:
-    """Survey a record with these delays, in spans. The free lag is sought if they fall short, or if `scan`."""
+    """Survey a record with these delays, in spans. The free lag is sought "always", "never" or "if needed"."""
     xp = checks.namespace(given)
     lags = xp.concatenate([np.zeros(1), given, np.ones(1)])
     open_loop = record.steps if open_loop is None else np.bool_(open_loop)
@@ -79,10 +79,10 @@ def survey(
         def with_free_lag() -> Survey:
             return fit(record, *find(record, lags, allowed, open_loop), open_loop)
 
-        if scan:
+        if search == "always":
             return with_free_lag()
         first = fit(record, lags, allowed & ~SEARCHED, open_loop)
-        return only_if(_is_false(first.model.fits), with_free_lag, first)
+        return first if search == "never" else only_if(_is_false(first.model.fits), with_free_lag, first)
 
     quiet = explain(_quiet_fit, _quiet_search)
     if not instruments:
@@ -126,7 +126,7 @@ def _instrumented_search(
 
 def _searched(record: Record, windows: Windows, lags: Array, allowed: Array) -> tuple[Array, Array]:
     """The lags with the free one found, and the structures left to choose from."""
-    structure, lag = search(record, windows, lags, allowed)
+    structure, lag = search_lag(record, windows, lags, allowed)
     lags = at_minimum(record, windows, lags.at[-1].set(lag), structure)
     return lags, allowed & (~SEARCHED | (np.arange(len(HELD)) == structure))
 
@@ -134,14 +134,11 @@ def _searched(record: Record, windows: Windows, lags: Array, allowed: Array) -> 
 def _white_disturbance(record: Record, model: Model) -> Float[Array, " n"]:
     """The variance, per cell, of a white disturbance on each state's derivative.
 
-    It is measured above the band of any smooth probe, where a model's errors have died away and all that is
-    left beside the inputs' direct effect is sensor noise.
+    It is what the residual holds beyond sensor noise above the band of any smooth probe, where the model's
+    own errors have died away.
     """
-    n, windows = record.n, Windows(NARROWEST * record.cell, 4 * record.cell)
+    windows = Windows(NARROWEST * record.cell, 4 * record.cell)
     taps = jnp.pad(jnp.diff(lag_taps(record, windows, model.lags), 4, axis=0), ((0, 4), (0, 0)))
     sums = moments(record, windows, taps, hold=model.hold)
-    # Under feedback, the input now and a moment ago would together predict the disturbance.
-    apart = (model.lags == 0) | (model.lags > 12 * record.cell) | ~model.mask[0, n:].any()
-    mask = (model.mask & apart[:, None]).at[1:, :n].set(False)
-    fit = regress(sums, mask, n)
-    return jnp.maximum(fit.residual - 1.5 * fit.noise_gain @ record.noise, 0) / sums.noise[0, 0]
+    residual, noise_gain = leftover(sums, model.regression.theta)
+    return jnp.maximum(residual - 2 * noise_gain @ record.noise, 0) / sums.noise[0, 0]

@@ -111,12 +111,12 @@ def over_windows(
 class Moments(NamedTuple):
     """Means and covariances, over the windows, of each feature of each channel.
 
-    `gram` is the part of `covariance` that the instruments predict, or all of it without them.
+    The entries run over the features, and over the channels within each. `gram` is the part of `covariance` that the instruments predict, or all of it without them.
     """
 
     mean: Float[Array, "features channels"]
-    covariance: Float[Array, "features channels features channels"]
-    gram: Float[Array, "features channels features channels"]
+    covariance: Float[Array, "entries entries"]
+    gram: Float[Array, "entries entries"]
     noise: Float[Array, "features features"]  # the covariance that white cells of unit variance would give
     count: Float[Array, ""]
     independent: Float[Array, ""]  # how many independent windows those are worth
@@ -125,7 +125,8 @@ class Moments(NamedTuple):
     def reading(self, hold: Any, n: int) -> "Moments":
         """The channels [x, u], with u read as held or as continuous."""
         keep = _reading(hold, n, (self.mean.shape[1] - n) // 2)
-        covariance, gram = (block[:, keep][..., keep] for block in (self.covariance, self.gram))
+        flat = (np.arange(0, self.mean.size, self.mean.shape[1])[:, None] + keep).reshape(-1)
+        covariance, gram = (block[flat][:, flat] for block in (self.covariance, self.gram))
         return self._replace(mean=self.mean[:, keep], covariance=covariance, gram=gram)
 
 
@@ -155,8 +156,7 @@ def moments(record: Record, windows: Windows, taps: Taps, *, hold: Any = None, t
         cross = chosen[:, None] * joint[size:, :size]
         gram, instruments = cross.T @ solve(masked(joint[size:, size:], chosen, 1e-11), cross), chosen.sum()
     independent = count * jnp.minimum(1, _WIDTH_PER_BOX * windows.stride * record.cell / windows.width)
-    covariance, gram = joint[:size, :size].reshape(shape * 2), gram.reshape(shape * 2)
-    return Moments(mean[:size].reshape(shape), covariance, gram, noise, count, independent, instruments)
+    return Moments(mean[:size].reshape(shape), joint[:size, :size], gram, noise, count, independent, instruments)
 
 
 def _instruments(

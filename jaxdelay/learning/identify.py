@@ -1,0 +1,189 @@
+"""A point-delay model from a log."""
+
+import functools
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from .. import checks
+from ..linear.design import Report
+from ..linear.plant import DelaySystem
+from ..results import JaxdelayError, Result, is_traced
+from ..trajectory import Trajectory
+from . import excitation
+from .plan import distinct_delays
+from .plants import as_plant, operating_point, unscaled
+from .point_delays import GIVEN, STRUCTURES
+from .pruning import pruned
+from .record import Record, condition
+from .replay import replay
+from .report import in_words
+from .resampling import as_runs
+from .status import LearnStatus
+from .survey import Survey, allowed_structures, survey
+from .windows import Windows
+
+
+class StandardErrors(NamedTuple):
+    """For each entry of a plant. It is zero where the entry was dropped or the delay was given."""
+
+    A: Float[Array, "n n"]
+    B: Float[Array, "n m"]
+    Ad: Float[Array, "delays n n"]
+    Bd: Float[Array, "delays n m"]
+    tau: Float[Array, " delays"]
+
+
+class Fit(Report):
+    """A fitted plant and how well it fits. It prints as a report.
+
+    `residual` is the share of each state's derivative that the plant leaves over, and `misfit` the largest
+    share that neither sensor noise nor a white disturbance accounts for.
+    """
+
+    plant: DelaySystem
+    errors: StandardErrors
+    hold: Array
+    disturbed: Array
+    residual: Float[Array, " n"]
+    misfit: Array
+    result: Result
+    runs: list[Trajectory] = eqx.field(repr=False)
+
+    @property
+    def report(self) -> "Fit":
+        return self
+
+    def replay(self) -> list[tuple[Trajectory, Trajectory]]:
+        """Pairs of (logged, simulated) stretches. An unstable plant restarts from the log now and then."""
+        return [
+            pair for run in self.runs for pair in replay(jax.device_get(self.plant), run, bool(self.hold))
+        ]
+
+    @property
+    def simulation_error(self) -> Float[np.ndarray, " n"]:
+        """Each state's root-mean-square difference between the log and `replay`."""
+        errors = np.vstack([logged.xs - simulated.xs for logged, simulated in self.replay()])
+        return np.sqrt(np.mean(errors**2, axis=0))
+
+    def rows(self) -> list[tuple[str, str]]:
+        plant, errors = jax.device_get((self.plant, self.errors))
+        rows = [
+            (
+                "tau",
+                in_words(plant.tau) + (f" ± {in_words(errors.tau, 2)}" if errors.tau.any() else ", as given"),
+            )
+        ]
+        if not (plant.Ad.any() or plant.Bd.any()):
+            rows = [("tau", "the log shows no delay")]
+        for name in "A", "B", "Ad", "Bd":
+            if getattr(plant, name).any():
+                rows += [(name, in_words(getattr(plant, name))), ("  ±", in_words(getattr(errors, name), 2))]
+        return [
+            *rows,
+            ("operating point", f"x = {in_words(plant.x_op)}, u = {in_words(plant.u_op)}"),
+            ("input", "held between samples" if self.hold else "continuous between samples"),
+            ("disturbance", "found, and instrumented against" if self.disturbed else "none found"),
+            (
+                "residual",
+                f"{in_words(self.residual, 2)} of the derivatives; {float(self.misfit):.1%} unexplained",
+            ),
+            (
+                "simulation error",
+                f"{in_words(self.simulation_error, 3)} rms" if self.result.ok else self.result.message,
+            ),
+        ]
+
+
+def identify(
+    data: Any,
+    tau: Any = None,
+    *,
+    max_tau: Any = None,
+    delayed_input: bool | None = None,
+    setpoint: Any = None,
+    open_loop: bool | None = None,
+    throw: bool = True,
+) -> Fit:
+    """Fit a `DelaySystem` to a log, keeping only the terms that the data support.
+
+    Args:
+        data: A `Trajectory` or a list of them.
+        tau: The delay or delays, where they are known.
+        max_tau: Otherwise, the longest delay to look for. By default that is a tenth of the longest run.
+        delayed_input: False rules out an input delay, and True requires one.
+        setpoint: The operating point's state. By default it is the origin if the log shows no offset, and
+            otherwise the equilibrium nearest the log's mean.
+        open_loop: Whether the log was taken without feedback. It is assumed for step inputs only.
+        throw: Whether a refusal raises. Otherwise it shows in `fit.result`.
+    """
+    checks.require_doubles("identify")
+    runs, searched = as_runs(data), tau is None
+    if tau is not None and max_tau is not None:
+        raise JaxdelayError("Give tau if the delay is known, or max_tau to look for it, but not both.")
+    if searched and max_tau is None:
+        max_tau = checks.namespace(runs).asarray([run.ts[-1] - run.ts[0] for run in runs]).max() / 10
+    ends = distinct_delays(checks.delays(max_tau, "max_tau") if searched else tau)
+    setpoint = None if setpoint is None else checks.shaped("setpoint", setpoint, runs[0].xs.shape[1:])
+
+    def look(ends: Any) -> tuple[Record, Survey]:
+        record = condition(runs, ends[-1])
+        allowed = allowed_structures(runs, record, delayed_input)
+        allowed = allowed & ~STRUCTURES[:, GIVEN if searched else GIVEN + 1].any(1)
+        if delayed_input:
+            allowed = allowed & STRUCTURES[:, GIVEN:, 1].any(1)
+        given = ends / record.units.span if len(ends) > 1 else np.ones(1)
+        return record, survey(record, given, allowed, open_loop, search="always" if searched else "never")
+
+    record, found = look(ends[-1:] if searched else ends)
+    if searched and not is_traced(found) and found.model.mask[-1].any() and found.model.lags[-1] < 0.4:
+        # The record of a loose bound is too coarse for the delay that it showed.
+        record, found = look(np.array([2 * found.model.lags[-1] * record.units.span]))
+    lags = (0, len(found.model.lags) - 1) if searched else tuple(range(len(ends) + 1))
+    delayed = bool(is_traced(found) or found.model.mask[1:, record.n :].any()) and delayed_input is not False
+    branches = [
+        functools.partial(_fit, record, found, setpoint, searched, lags, delayed, flag)
+        for flag in (False, True)
+    ]
+    fit = (
+        jax.lax.cond(found.disturbed, *branches[::-1])
+        if is_traced(found)
+        else branches[int(found.disturbed)]()
+    )
+    fit = Fit(*fit, runs)
+    return fit.result.raise_if_failed(fit) if throw else fit
+
+
+@functools.partial(jax.jit, static_argnames=("searched", "lags", "delayed_input", "disturbed"))
+def _fit(
+    record: Record,
+    found: Survey,
+    setpoint: Any,
+    searched: bool,
+    lags: tuple[int, ...],
+    delayed_input: bool,
+    disturbed: bool,
+) -> tuple[Any, ...]:
+    windows = Windows.instrumented(record, found.open_loop) if disturbed else Windows.quiet(record)
+    model, errors, lag_error = pruned(record, windows, found.model, searched)
+    units, used, delayed = record.units, np.array(lags), model.mask[-1].any()
+    point, held = operating_point(model, units, setpoint)
+    delays = units.span * model.lags[used] * (delayed | (not searched))
+    plant = as_plant(unscaled(model.regression.theta, units)[:, used], delays, delayed_input, point)
+    spread = as_plant(
+        unscaled(errors, units)[:, used], units.span * lag_error * delayed * np.ones(len(used)), record.m > 0
+    )
+    vague = delayed & ((model.lags[-1] > 0.999) | (lag_error > 0.25 * model.lags[-1]))
+    result = Result.first(
+        *excitation.unusable(record, found),
+        *excitation.unconvincing(found),
+        (searched & vague, LearnStatus.DELAY_NOT_FOUND),
+        (~held, LearnStatus.NO_EQUILIBRIUM),
+    )
+    errors = StandardErrors(spread.A, spread.B, spread.Ad, spread.Bd, spread.tau)
+    residual = jnp.sqrt(model.regression.residual / model.regression.signal)
+    return plant, errors, model.hold, found.disturbed, residual, excitation.misfit(found), result

@@ -1,0 +1,37 @@
+"""The `jaxdelay` command. Nothing heavy is imported until a subcommand runs, so that --help is quick."""
+
+import argparse
+import importlib.metadata
+import os
+import sys
+from collections.abc import Sequence
+
+import platformdirs
+
+from . import demo, export, identify, learn
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(
+        prog="jaxdelay", description="Optimal controllers for plants with time delay, from logs."
+    )
+    parser.add_argument("--version", action="version", version=importlib.metadata.version("jaxdelay"))
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for module in demo, learn, identify, export:
+        name = module.__name__.rpartition(".")[2]
+        command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
+        command.set_defaults(run=module.run)
+        module.add_arguments(command)
+    args = parser.parse_args(argv)
+    if "jax" not in sys.modules:
+        # Compiling takes most of a run, so the programs are kept for the next one.
+        os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", platformdirs.user_cache_dir("jaxdelay"))
+        os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.05")
+    from ..results import JaxdelayError
+
+    try:
+        args.run(args)
+    except (JaxdelayError, OSError) as error:
+        print(f"jaxdelay: {error}", file=sys.stderr)
+        return 1
+    return 0

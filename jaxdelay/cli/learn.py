@@ -1,0 +1,106 @@
+"""Learn the optimal controller from one or more logs, and save it."""
+
+import argparse
+from pathlib import Path
+from typing import Any
+
+from . import arguments
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    arguments.add_log_arguments(parser)
+    for name, kind in ("Q", "states"), ("R", "inputs"):
+        text = f'the weight on the {kind}: a number, a diagonal such as 1,2 or a matrix such as "1,0;0,2" (default: 1)'
+        parser.add_argument(f"--{name}", type=arguments.numbers, default=1.0, help=text)
+    parser.add_argument("--out", type=Path, help="the JSON file to save the controller in")
+    parser.add_argument(
+        "--method",
+        choices=["paired", "paper"],
+        default="paired",
+        help="paper is Algorithm 1 (default: paired)",
+    )
+    parser.add_argument("--basis-size", type=int, help="Legendre functions per piece of history")
+    parser.add_argument(
+        "--initial", type=arguments.numbers, metavar="K", help="a stabilising gain to iterate from"
+    )
+    parser.add_argument(
+        "--integral",
+        type=arguments.names,
+        default=[],
+        metavar="A,B",
+        help="the states that get integral action, as written in --states",
+    )
+    arguments.add_plot_argument(parser, "report.png")
+
+
+def run(args: argparse.Namespace) -> None:
+    from ..files.controllers import save
+    from ..learning.identify import identify
+    from ..learning.learn import learn
+    from ..learning.report import in_words
+    from ..results import JaxdelayError
+
+    arguments.check_outputs([args.out, args.plot], args.logs)
+    runs, states = arguments.read_runs(args), [name.casefold() for name in args.states]
+    if unknown := [name for name in args.integral if name.casefold() not in states]:
+        raise JaxdelayError(
+            f"--integral names {unknown[0]!r}, which is not among --states ({', '.join(args.states)})."
+        )
+    options: Any = {
+        "delayed_input": args.delayed_input,
+        "open_loop": args.open_loop,
+        "setpoint": args.setpoint,
+    }
+    tau = args.tau
+    if tau is None:
+        fit = identify(runs, max_tau=args.max_tau, **options)
+        tau = float(fit.plant.tau[0])
+        print(
+            f"Found the delay {tau:.5g} ± {float(fit.errors.tau[0]):.2g}.\n" if tau else "Found no delay.\n"
+        )
+    integral = [states.index(name.casefold()) for name in args.integral]
+    design = learn(
+        runs,
+        tau,
+        args.Q,
+        args.R,
+        method=args.method,
+        basis_size=args.basis_size,
+        initial=args.initial,
+        integral=integral,
+        **options,
+    )
+    law = design.controller
+    if args.out:
+        save(args.out, law)
+    print(design.report)
+    print(f"\nstates {', '.join(law.state_names or ())}; inputs {', '.join(law.input_names or ())}")
+    print(f"K0 = {in_words(law.K0)}" + (f", Ki = {in_words(law.Ki)}" if integral else ""))
+    print(f"about x = {in_words(law.x_op)}, u = {in_words(law.u_op)}")
+    print(f"Wrote {args.out}." if args.out else "Nothing was saved: add --out controller.json for that.")
+    if args.plot:
+        _draw(args.plot, runs, design)
+
+
+def _draw(path: Path, runs: list[Any], design: Any) -> None:
+    import numpy as np
+
+    from .. import plots
+    from ..analysis.roots import roots
+    from ..learning.replay import replay
+    from ..linear.simulate import simulate
+    from .figures import figure
+
+    law, plant = design.controller, design.controller.plant
+    with figure(path, 2, 2) as (fit, kernels, spectrum, response):
+        plots.fit(*replay(plant, runs[0], bool(design.report.hold))[0], fit).set_title(
+            "The fitted model on the log"
+        )
+        plots.kernels(law, kernels).set_title("The learned kernels")
+        plots.spectrum(roots(plant), spectrum, label="open loop")
+        plots.spectrum(roots(plant, law), spectrum, label="learned loop").set_title(
+            "The fitted model's roots"
+        )
+        ts = np.linspace(0, min(6 / design.report.decay_rate, runs[0].ts[-1] - runs[0].ts[0]), 400)
+        start = simulate(plant, ts, plant.x_op + runs[0].xs.std(0), controller=law)
+        plots.responses(start, response, inputs=[]).set_title("The learned loop, simulated from an offset")

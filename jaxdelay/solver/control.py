@@ -44,11 +44,11 @@ class Control(NamedTuple):
         return jnp.array([*signs, True if self.dt is None else self.dt > 0]).all()
 
 
-def next_step(planned: Array, taken: Array, error: Array) -> Array:
-    """The step to try after one whose error was `error` times the tolerance."""
+def allowed_step(planned: Array, taken: Array, error: Array) -> Array:
+    """The step that is allowed after one whose error was `error` times the tolerance."""
     # The bits of a float are nearly its logarithm, which gives error^(-1/5) to 4% in a tenth of the time.
     bits = lax.bitcast_convert_type(error.astype(jnp.float32), jnp.uint32) & 0x7FFFFFFF
     root = lax.bitcast_convert_type(_ONE + _ONE // 5 - bits // 5, jnp.float32)
-    factor = clip(0.75 * root, 0.2, 8.0)
+    factor = clip(0.77 * root, 0.2, 8.0)
     # A step that was cut short at a breakpoint is no reason for shorter ones.
     return jnp.where(factor >= 1, clip(taken * factor, planned, jnp.inf), taken * factor)

@@ -8,7 +8,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from ..results import Result
-from .control import next_step
+from .control import allowed_step
 from .past import Pieces, clip
 from .runge_kutta import Step
 from .solution import SolveStatus
@@ -77,10 +77,13 @@ def judge(
     encounter = _encounter(stretch, step, piece, rtol * taken if callable(problem.equation.tau) else 0.0)
     advances = accurate & (encounter.shorter >= taken)
 
-    h = jnp.where(settled | ~finite, next_step(pace.h, taken, error), taken / 2)
-    h = taken if fixed else jnp.where(repeats | (accurate & ~advances), pace.h, h)
+    allowed = jnp.where(settled | ~finite, allowed_step(pace.h, taken, error), taken / 2)
+    allowed = jnp.where(repeats | (accurate & ~advances), pace.h, allowed)
+    # An estimate that passes through zero promises too much, so the last two must agree to a longer step.
+    h = taken if fixed else clip(allowed, 0, pace.allowed)
     pace = Pace(
         h=h,
+        allowed=jnp.where(repeats, pace.allowed, allowed),
         bound=jnp.where(advances, jnp.inf, jnp.where(accurate, encounter.shorter, pace.bound)),
         iterations=jnp.where(repeats, pace.iterations + 1, 0),
         change=jnp.where(repeats, change, jnp.inf),

@@ -41,8 +41,9 @@ class Counts(NamedTuple):
 class Pace(NamedTuple):
     """What one attempt tells the next about its length."""
 
-    # The step that the error allows, and a bound on it that is known to end at a breakpoint.
+    # The step to try, what the last error alone allows, and a bound that is known to end at a breakpoint.
     h: Float[Array, ""]
+    allowed: Float[Array, ""]
     bound: Float[Array, ""]
     # How often this step was repeated, and by how many tolerances its end last changed.
     iterations: Int[Array, ""]
@@ -94,7 +95,7 @@ def first_state(problem: Problem, window: int, log: bool) -> State:
         past=Past.start(t, x, window),
         marks=marks,
         near=jnp.zeros(delays.shape, jnp.int32),
-        pace=Pace(h, jnp.array(jnp.inf, t.dtype), zero, jnp.array(jnp.inf, x.dtype), zero),
+        pace=Pace(h, 8 * h, jnp.array(jnp.inf, t.dtype), zero, jnp.array(jnp.inf, x.dtype), zero),
         counts=Counts(zero, zero, zero, zero),
         status=result.code,
         log=jax.tree.map(lambda y: jnp.zeros((window, *y.shape), y.dtype), entry) if log else None,

@@ -79,7 +79,9 @@ def test_a_finite_spectrum_gives_fewer_roots():
 
 def test_a_predictor_leaves_only_the_pole_of_the_loop_without_delay():
     plant = jd.DelaySystem(1, tau=0.5, Bd=1)
-    assert jd.roots(plant, jd.lqr(plant, 1, 1).controller) == pytest.approx([-np.sqrt(2)], rel=1e-10)
+    assert jd.roots(plant, jd.lqr(plant, 1, 1).controller, basis_size=36) == pytest.approx(
+        [-np.sqrt(2)], rel=1e-10
+    )
 
 
 def test_the_least_effort_controller_mirrors_the_unstable_roots():

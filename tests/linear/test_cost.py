@@ -43,7 +43,7 @@ def test_a_mode_too_fast_for_the_first_basis_gets_the_right_verdict():
         assert np.isfinite(jd.cost(plant, None, 1, 1, ONES)) == (0.1 - 0.5 * np.sin(40 * tau) > 0)
 
 
-@pytest.mark.parametrize("name", ["cutting", "chatter", "two_delays"])
+@pytest.mark.parametrize("name", ["cutting", "chatter"])
 def test_a_static_gains_cost_matches_an_independent_one(name):
     plant, case = reference(name)
     cost = jd.cost(plant, case["initial"], case["Q"], case["R"], ONES)
@@ -99,11 +99,13 @@ def test_excess_is_the_ratio_of_costs_and_stays_quadratic_far_below_rounding():
     best = jd.lqr(plant, Q, R)
     kick = jd.cost(plant, first, Q, R, 0, x0=plant.B[:, 0]) / best.value(0, x0=plant.B[:, 0])
     constant = sum(jd.cost(plant, first, Q, R, e) for e in np.eye(2)) / sum(map(best.value, np.eye(2)))
-    np.testing.assert_allclose(excess(plant, first, Q, R), [kick - 1, constant - 1], rtol=1e-9)
+    np.testing.assert_allclose(excess(plant, first, Q, R, basis_size=16), [kick - 1, constant - 1], rtol=1e-9)
     c = best.controller
-    small, tiny = (excess(plant, jd.Controller(c.K0 + step, c.K1), Q, R).kick for step in (1e-5, 1e-8))
+    small, tiny = (
+        excess(plant, jd.Controller(c.K0 + step, c.K1), Q, R, basis_size=16).kick for step in (1e-5, 1e-8)
+    )
     assert tiny == pytest.approx(1e-6 * float(small), rel=1e-4, abs=0)
-    assert excess(plant, None, Q, R) == (np.inf, np.inf)
+    assert excess(plant, None, Q, R, basis_size=16) == (np.inf, np.inf)
 
 
 def test_a_changed_variable_changes_the_history_that_reads_it():

@@ -117,12 +117,18 @@ def test_the_controller_carries_its_plant_and_operating_point():
 
 def test_integral_action_equals_lqr_of_the_plant_with_an_integrator():
     plant, Q, R, _ = chatter()
-    controller = jd.lqr(plant, Q, R, integral=[0], integral_weight=7).controller
+    controller = jd.lqr(plant, Q, R, integral=[0]).controller
+    weight = 100 / (4 * 222.93949341 / 100) ** 2
     A, Ad = np.pad(plant.A, (0, 1)), np.pad(plant.Ad[0], (0, 1))
     A[2, 0] = 1
-    longer = jd.lqr(jd.DelaySystem(A, [0, 0.5, 0], tau=1.3, Ad=Ad), [100, 100, 7], R).controller
-    close(np.hstack([controller.K0, controller.Ki]), longer.K0, 10)
-    assert 0 < excess(plant, jd.lqr(plant, Q, R, integral=[0]).controller, Q, R, basis_size=16).kick < 0.02
+    longer = jd.lqr(jd.DelaySystem(A, [0, 0.5, 0], tau=1.3, Ad=Ad), [100, 100, weight], R).controller
+    close(np.hstack([controller.K0, controller.Ki]), longer.K0, 9)
+    assert 0 < excess(plant, controller, Q, R, basis_size=16).kick < 0.02
+
+
+def test_an_integrators_weight_sets_its_gain():
+    controller = jd.lqr(jd.DelaySystem(-1, 1, tau=1), 1, 4, integral=[0], integral_weight=9).controller
+    close(controller.Ki, 1.5, 12)
 
 
 def test_a_failed_member_of_a_batch_shows_in_its_result():

@@ -20,6 +20,8 @@ from .sampled import MOST_TAPS, SampledController, SampledState
 from .simulate import pose
 from .stepping.response import SimulationStatus, room_for, run
 
+_LONG_MEMORY = 4000
+
 
 def _plant_for(law: SampledController, plant: DelaySystem | None) -> DelaySystem:
     if plant is None and law.plant is None:
@@ -71,11 +73,38 @@ def _advance(law: SampledController, F: Array, ages: Array, G: Array, state: Any
 
 
 def decay_rate(law: SampledController, plant: DelaySystem | None) -> float:
-    """By Arnoldi iteration on the loop's own step, so that no matrix of the size of its memory is formed."""
+    """The work grows with the square of the memory, so a long one is approached from slower samplings."""
     checks.require_doubles("decay_rate")
-    plant = _plant_for(law, plant)
+    law, plant = on_host(law), _plant_for(law, plant)
     if plant.tau.max() / law.dt > MOST_TAPS:
         raise JaxdelayError(f"The plant's delay is over {MOST_TAPS:,} ticks long. Sample more slowly.")
+    memory, before = _memory(law, plant), np.nan
+    factor = memory // 500 if memory > _LONG_MEMORY else 1
+    while factor > 1:
+        rate = _decay_rate(_slower(law, factor), plant)
+        if abs(rate - before) <= 1e-3 * abs(rate) < np.inf:
+            return rate
+        before, factor = rate, factor // 2
+    return _decay_rate(law, plant)
+
+
+def _memory(law: SampledController, plant: DelaySystem) -> int:
+    return max(len(law.x_taps), len(law.u_taps), int(plant.tau.max() / law.dt) + 1)
+
+
+def _slower(law: SampledController, factor: int) -> SampledController:
+    """The same law sampled `factor` times more slowly."""
+    x_taps: Any = np.zeros((len(law.x_taps) // factor + 2, *law.x_taps.shape[1:]))
+    tap, rest = np.divmod(np.arange(len(law.x_taps)), factor)
+    share = rest[:, None, None] / factor
+    np.add.at(x_taps, tap, (1 - share) * law.x_taps)
+    np.add.at(x_taps, tap + 1, share * law.x_taps)
+    u_taps: Any = np.add.reduceat(law.u_taps, np.arange(0, len(law.u_taps), factor))
+    return replace(law, x_taps=x_taps, u_taps=u_taps, dt=factor * law.dt)
+
+
+def _decay_rate(law: SampledController, plant: DelaySystem) -> float:
+    """By Arnoldi iteration on the loop's own step, so that no matrix of the size of its memory is formed."""
     F, ages, G = _hold(plant, law.dt)
     m, free = plant.m, law.u_op + np.inf
     linear = replace(law, x_op=0 * law.x_op, u_op=0 * law.u_op, low=-free, high=free)
@@ -83,7 +112,7 @@ def decay_rate(law: SampledController, plant: DelaySystem | None) -> float:
     shapes = (len(F),), (ages.max() + 1, m), memory.xs.shape, memory.us.shape, (len(law.integral),)
     ends = np.cumsum([np.prod(shape) for shape in shapes])
     # Over the length of its memory the loop forgets all but a few modes, so the iteration converges quickly.
-    ticks = max(len(law.x_taps), len(law.u_taps), int(plant.tau.max() / law.dt) + 1)
+    ticks = _memory(law, plant)
 
     def apply(vector: Float[np.ndarray, " size"]) -> Float[np.ndarray, " size"]:
         state = tuple(

@@ -90,6 +90,13 @@ def test_thousands_of_jumps_pass_through_an_input_delay(start):
     assert (data.us[:, 0] == values).all()
 
 
+def test_jumps_that_differ_by_rounding_alone_are_all_taken():
+    ts = np.linspace(0, 3, 31)
+    u, push = (jd.Signal(times, np.arange(31), hold=True) for times in (ts, np.nextafter(ts, 9)))
+    data = jd.simulate(jd.DelaySystem(0, 1, tau=0.3, Bd=-2), ts, 0, u=u, disturbance=push)
+    assert_allclose(data.xs[-1], 0.2 * (27 + 28 + 29), rtol=1e-11)
+
+
 def test_rounding_at_breakpoints_loses_no_jump():
     ts = 0.04 * np.arange(1001)
     plant = jd.DelaySystem(np.zeros((2, 2)), [1, 1], tau=0.32, Ad=[[-1, 0], [0, 0]])

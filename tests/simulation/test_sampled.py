@@ -43,7 +43,7 @@ def test_chatter_at_100_hz_costs_within_half_a_percent_of_the_optimum():
     sampled = design.controller.sample(0.01)
     for history, x0 in ([1, 1], [1, 1]), ([0, 0], [0, 0.5]):
         assert 0 < sampled.cost(Q, R, history, x0=x0) / design.value(history, x0=x0) - 1 < 0.005
-    assert_allclose(design.controller.sample(0.001).decay_rate(), 0.7629, rtol=1e-3)
+    assert_allclose(design.controller.sample(2e-5).decay_rate(), 0.7629, rtol=1e-3)
     assert design.controller.sample(0.5).cost(Q, R, [1, 1]) == np.inf
 
 

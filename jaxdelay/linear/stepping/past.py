@@ -50,10 +50,13 @@ class Past:
     def store(self, i: Array, series: Float[Array, "terms d+m"], row: Row | None, keep: Any = True) -> "Past":
         """Add step i if `keep`."""
         series = jnp.where(keep, series, 0.0)
-        past = replace(self, series=self.series.at[i].add(series))
+        past = replace(self, series=self._add(self.series, i, series))
         if self.log is not None and row is not None:
-            past = replace(past, log=self.log.at[row.number].add(jnp.where(keep, row.values, 0.0)))
+            past = replace(past, log=self._add(self.log, row.number, jnp.where(keep, row.values, 0.0)))
         return past if self.tree is None else past._grow_tree(i, series, keep)
+
+    def _add(self, buffer: Array, index: Int[Array, ""], row: Array) -> Array:
+        return _add_row(buffer, index, row) if self.reversible else buffer.at[index].add(row)
 
     def _levels(self, needed: Array) -> Any:
         return len(self.series).bit_length() - 1 if self.reversible else needed
@@ -77,11 +80,11 @@ class Past:
             points = jnp.stack([split * nodes, split + (1 - split) * nodes])
             past, halves = past.read("tree", children)
             moments = jnp.einsum("hga,hgd->ad", legendre(points, size), halves)
-            return replace(past, tree=past.tree.at[block].add((level < completed) * masses @ moments))
+            return replace(past, tree=self._add(past.tree, block, (level < completed) * masses @ moments))
 
         own = (self.mesh[i + 1] - self.mesh[i]) * masses[:, : len(series)] @ series[:size, :d]
         return jax.lax.fori_loop(
-            0, self._levels(completed), merge, replace(self, tree=self.tree.at[leaf].add(own))
+            0, self._levels(completed), merge, replace(self, tree=self._add(self.tree, leaf, own))
         )
 
     def moments(
@@ -113,13 +116,27 @@ class Past:
 
 @jax.custom_vjp
 def _gather(buffer: Array, index: Array) -> tuple[Array, Array]:
-    """The transpose of a plain gather makes a whole buffer of zeros, which would take quadratic time."""
+    """The transpose of a plain gather makes a whole buffer of zeros at each step, in quadratic time."""
     return buffer, buffer[index]
 
 
 _gather.defvjp(
     lambda buffer, index: ((buffer, buffer[index]), index), lambda index, d: (d[0].at[index].add(d[1]), None)
 )
+
+
+@jax.custom_vjp
+def _add_row(buffer: Array, index: Array, row: Array) -> Array:
+    return buffer.at[index].add(row)
+
+
+def _add_row_transposed(index: Array, d: Array) -> tuple[Array, None, Array]:
+    """A loop of one pass reads the row, or XLA would put off the read and copy the whole buffer."""
+    once = jnp.minimum(index + 1, 1)
+    return d, None, jax.lax.fori_loop(0, once, lambda k, _: d[index + k], jnp.zeros(d.shape[1:]))
+
+
+_add_row.defvjp(lambda buffer, index, row: (buffer.at[index].add(row), index), _add_row_transposed)
 
 
 def step_at(mesh: Array, times: Float[Array, "*times"], count: Array) -> Int[Array, "*times"]:

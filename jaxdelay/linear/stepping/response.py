@@ -58,10 +58,11 @@ def room_for(problem: Problem, outputs: int, max_steps: int | None) -> Room:
     # Traced inputs have an unknown bandwidth, but the outputs are likely to resolve it.
     steps = 1000 + min(outputs // 16, 8000) + 2 * jumps * len(loop.lags) + min(turns / 2, 30_000 + 64 * jumps)
     steps += 2000 * problem.opaque
-    size = Size(1 << (int(max_steps or max(steps, 2048)) - 1).bit_length(), terms)
-    if size.capacity > _most_steps(problem, terms):
-        raise _too_long(problem, terms, size.capacity)
-    return Room(size, max_steps is None)
+    least, most = max_steps or jumps, _most_steps(problem, terms)
+    if least > most:
+        raise _too_long(problem, terms, least)
+    capacity = 1 << (int(max_steps or max(steps, 2048)) - 1).bit_length()
+    return Room(Size(min(capacity, most), terms), max_steps is None)
 
 
 def _most_steps(problem: Problem, terms: int) -> int:

@@ -12,6 +12,7 @@ from jaxtyping import Array, Float
 from ... import checks
 from ...results import JaxdelayError, is_traced
 from ...signals import Multisine, Segment, Signal, intercept
+from ...solver.closures import Static
 from .records import STATIC, record
 
 _MOST_SPIKES = 1024
@@ -19,12 +20,11 @@ _MOST_SPIKES = 1024
 
 @dataclass(frozen=True)
 class _Code:
-    """A traced function. Tracing the same function again, to the same text, reuses the compiled program."""
+    """A traced function. One that is written and traces the same way reuses the compiled program."""
 
-    key: tuple[Any, ...]
+    function: Static
+    text: str
     jaxpr: Any = field(compare=False)
-    # Keeps alive the objects whose addresses are in the key.
-    parts: list[Any] = field(compare=False)
 
 
 @record
@@ -115,9 +115,7 @@ def _trace(name: str, function: Any, channels: int) -> tuple[Opaque, Float[np.nd
             "place of `if`), or sample it and pass a Signal."
         ) from error
     _check_size(name, closed.out_avals[0].shape, channels)
-    leaves, tree = jax.tree.flatten(function)
-    parts = [leaf for leaf in leaves if not eqx.is_array(leaf)]
-    code = _Code((str(closed.jaxpr), tree, *map(id, parts)), closed.jaxpr, parts)
+    code = _Code(Static(eqx.filter(function, eqx.is_array, inverse=True)), str(closed.jaxpr), closed.jaxpr)
     return Opaque(list(closed.consts), code), np.concatenate(jumps)
 
 

@@ -48,8 +48,8 @@ def run(args: argparse.Namespace) -> None:
     verdict = _verdict(controller, sampled, args.force)
     if args.out:
         write_text(args.out, text)
-        taps = f"{len(sampled.x_taps):,} taps on the states and {len(sampled.u_taps):,} on the inputs"
-        print(f"{verdict}\nWrote {args.out}, with {taps}.")
+        taps = f"{len(sampled.x_taps):,} on the states and {len(sampled.u_taps):,} on the inputs"
+        print(f"{verdict}\nWrote {args.out}. Taps: {taps}.")
     else:
         print(verdict, file=sys.stderr)
         sys.stdout.write(text)

@@ -38,7 +38,7 @@ def principal_directions(gram: Gram, floor: Gram) -> tuple[Gram, Gram, Bool[Arra
     of padding do no harm.
     """
     fixed = jax.lax.stop_gradient(gram)
-    variances, V = one_at_a_time(jnp.linalg.eigh)(fixed)
+    variances, V = one_at_a_time(lambda gram: jnp.linalg.eigh(gram))(fixed)
     kept = variances > quadratic(V.T, floor, V.T) + 1e-14 * variances[-1]
     mixed = kept[:, None] & ~kept
     turn = mixed * (V.T @ (gram - fixed) @ V) / jnp.where(mixed, variances[:, None] - variances, 1)

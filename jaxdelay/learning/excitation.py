@@ -1,26 +1,20 @@
 """Whether a log can support a model at all."""
 
-from typing import Any
-
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
 from .algebra import masked, solve
+from .point_delays import PLAIN
 from .record import Record
 from .status import LearnStatus
 from .survey import Survey
-from .windows import Windows, moments
 
-# A misfit of more than this share of the derivative may hide an unstable mode that feedback held down.
-_MOST_MISFIT = 0.03
+# A misfit of more than this share of the derivative may hide an unstable mode that feedback held down. A model
+# with more terms than one delay needs can absorb most of such a mode, so it must fit better.
+_MOST_MISFIT, _MOST_MISFIT_ELABORATE = 0.03, 0.01
 
 Failures = list[tuple[Bool[Array, ""], LearnStatus]]
-
-
-def misfit(found: Survey) -> Float[Array, ""]:
-    """The share of a derivative's amplitude that neither the model, noise nor a disturbance explains."""
-    return jnp.sqrt((found.model.bias / found.model.regression.signal).max() + 1e-30) * ~found.model.fits
 
 
 def significance(found: Survey) -> Float[Array, " m"]:
@@ -50,20 +44,11 @@ def unusable(record: Record, found: Survey) -> Failures:
 
 def unconvincing(found: Survey) -> Failures:
     """The reasons for which a model of this log cannot be trusted."""
+    most = jnp.where(jnp.asarray(PLAIN)[found.model.structure], _MOST_MISFIT, _MOST_MISFIT_ELABORATE)
     return [
         ((significance(found) < 5).any(), LearnStatus.INEFFECTIVE_INPUT),
-        ((misfit(found) > _MOST_MISFIT) & ~found.open_loop, LearnStatus.UNEXPLAINED),
+        ((found.misfit > most) & ~found.open_loop, LearnStatus.UNEXPLAINED),
     ]
-
-
-def one_sinusoid(record: Record, found: Survey) -> Any:
-    """Whether an input is all but proportional to its own second difference."""
-    windows = Windows(found.width, jnp.zeros(()))
-    step = jnp.minimum(found.width / 8, 0.5)
-    taps = windows.taps(record, step * np.arange(3))[0] @ np.array([[0, 1], [1, -2], [0, 1]])
-    sums = moments(record, windows, taps, hold=False, thin=True)
-    covariance = jnp.einsum("ajbj->abj", sums.covariance.reshape(sums.mean.shape * 2))[..., record.n :]
-    return (covariance[0, 1] ** 2 > 0.98 * covariance[0, 0] * covariance[1, 1]).any()
 
 
 def _own_share(gram: Array, mask: Array) -> Float[Array, " channels"]:

@@ -186,4 +186,4 @@ def _fit(
     )
     errors = StandardErrors(spread.A, spread.B, spread.Ad, spread.Bd, spread.tau)
     residual = jnp.sqrt(model.regression.residual / model.regression.signal)
-    return plant, errors, model.hold, found.disturbed, residual, excitation.misfit(found), result
+    return plant, errors, model.hold, found.disturbed, residual, found.misfit, result

@@ -130,7 +130,7 @@ def _quiet_integrals(plan: Plan) -> Integrals:
     products = window_products(record, windows, taps, layout, found, features, settings) if paper else None
     failures = excitation.unusable(record, found)
     if settings.safeguards.verify:
-        failures += [(excitation.one_sinusoid(record, found), LearnStatus.ONE_SINUSOID)]
+        failures += [(found.sinusoid, LearnStatus.ONE_SINUSOID)]
         failures += excitation.unconvincing(found)
     refusal = Result.first(*failures).code
     return Integrals(

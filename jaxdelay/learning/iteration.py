@@ -137,9 +137,8 @@ def _result(problem: methods.Problem, solved: methods.Solution, held: Array) -> 
         ~run.evaluated & (run.count == 1) & (problem.first is not None) & (integrals.products is None)
     )
     if verify and problem.first is not None:
-        unstable_start = ~jnp.isfinite(
-            regret(*jax.lax.stop_gradient((judge, problem.first @ problem.embedding)))
-        )
+        start = regret(*jax.lax.stop_gradient((judge, problem.first @ problem.embedding)))
+        unstable_start = ~jnp.isfinite(start).all()
     trusted = ~jnp.isfinite(solved.verdict.excess) | solved.verdict.safe
     result = Result.first(
         (verify & _too_coarse(judge, integrals.rate), LearnStatus.BASIS_TOO_SMALL),

@@ -79,6 +79,6 @@ def learn(
         sizes = range(1, plan.layout.lifting.size)
         smaller = [solve(plan._replace(layout=plan.layout.resized(size))) for size in sizes]
         design = min(
-            [*smaller, design], key=lambda d: (not d.result.ok, np.nan_to_num(d.report.excess, nan=np.inf))
+            [*smaller, design], key=lambda d: (not d.result.ok, np.nan_to_num(d.report.kick, nan=np.inf))
         )
     return design.result.raise_if_failed(design) if throw else design

@@ -5,7 +5,7 @@ which for the inputs, and whether the input is held.
 """
 
 import functools
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -29,11 +29,12 @@ _TERMS: list[tuple[tuple[int, ...], tuple[int, ...]]] = [
 STRUCTURES = np.array([[(k in (NOW, *x), k in u) for k in range(3)] for x, u in _TERMS] * 2)
 HELD = np.repeat([False, True], len(_TERMS))
 SEARCHED = STRUCTURES[:, FREE].any(1)
+# A structure with more terms than one delay needs can mimic a delay that it does not have.
+PLAIN = STRUCTURES.sum((1, 2)) - STRUCTURES[:, NOW + 1 :, 0].any(1) * STRUCTURES[:, NOW, 1] <= 2
 
 _RIDGE = 1e-12
 # Residuals below this share of the derivative's variance say nothing more about the structure.
 _NEGLIGIBLE = 1e-8
-_SCAN = 48
 
 
 class Regression(NamedTuple):
@@ -60,6 +61,7 @@ class Model(NamedTuple):
     mask: Bool[Array, "lags channels"]
     mean: Float[Array, "lags+2 channels"]
     score: Float[Array, ""]  # lower is better
+    sound: Bool[Array, ""]  # whether it is more than a difference quotient of the states
     variance: Float[Array, " n"]  # of the residual's mean, so that theta's covariance is this over the Gram
     bias: Float[Array, " n"]  # the residual's variance that neither noise nor a disturbance explains
     fits: Bool[Array, ""]
@@ -86,7 +88,7 @@ def regress(sums: Moments, mask: Bool[Array, "lags channels"], n: int) -> Regres
     # The residual's derivative in the free lag, less what the regressors can absorb of it.
     drift = theta[:, -1] @ solved[:, channels:].T
     change = jnp.hstack([-drift, np.zeros((n, channels)), theta[:, -1]])
-    signal, error = jnp.diag(sums.covariance)[p : p + n] + 1e-30, _error(theta)
+    signal, error = jnp.diag(sums.covariance)[p : p + n] + 1e-30, _error(sums, theta)
     residual, noise_gain = leftover(sums, theta)
     return Regression(
         theta,
@@ -103,15 +105,15 @@ def regress(sums: Moments, mask: Bool[Array, "lags channels"], n: int) -> Regres
 
 def leftover(sums: Moments, theta: Array) -> tuple[Float[Array, " n"], Float[Array, "n n"]]:
     """The variance of each row's residual, and its response to each state's sensor noise."""
-    error, (n, _, channels) = _error(theta), theta.shape
-    on_states = error.reshape(n, -1, channels)[..., :n]
+    error, n = _error(sums, theta), len(theta)
+    on_states = error.reshape(n, *sums.mean.shape)[..., :n]
     return quadratic(error, sums.covariance, error), (on_states * (sums.noise @ on_states)).sum(1)
 
 
-def _error(theta: Float[Array, "n lags channels"]) -> Float[Array, "n features"]:
-    """The rows that give the residuals from the features of `lag_taps`."""
-    n, _, channels = theta.shape
-    return jnp.hstack([-theta.reshape(n, -1), np.eye(n, 2 * channels)])
+def _error(sums: Moments, theta: Float[Array, "n lags channels"]) -> Float[Array, "n entries"]:
+    """The rows that give the residuals, where the features start with those of `lag_taps`."""
+    n = len(theta)
+    return jnp.hstack([-theta.reshape(n, -1), np.eye(n, sums.mean.size - theta[0].size)])
 
 
 def lag_step(regression: Regression) -> Float[Array, ""]:
@@ -120,7 +122,7 @@ def lag_step(regression: Regression) -> Float[Array, ""]:
     return -(weights @ regression.slope) / (weights @ regression.curvature + 1e-30)
 
 
-def assess(record: Record, sums: Moments, lags: Array, structure: Array, instrumented: bool) -> Model:
+def assess(record: Record, windows: Windows, sums: Moments, lags: Array, structure: Array) -> Model:
     """The model of one structure."""
     n, terms, hold = record.n, jnp.asarray(STRUCTURES)[structure], jnp.asarray(HELD)[structure]
     mask = terms[np.r_[NOW, [GIVEN] * (len(lags) - 2), FREE]][:, np.repeat([0, 1], [n, record.m])]
@@ -128,7 +130,7 @@ def assess(record: Record, sums: Moments, lags: Array, structure: Array, instrum
     fit, unknowns = regress(sums, mask, n), mask.sum()
     floor, spare = _NEGLIGIBLE * fit.signal, jnp.maximum(sums.independent - unknowns, 1)
     variance = fit.residual / spare * jnp.maximum(sums.independent, 1) / spare
-    if instrumented:
+    if windows.own_inputs is not None:
         # The past must not predict the residual by more than chance.
         surplus = sums.instruments - unknowns
         bias = jnp.maximum(fit.predicted - variance * (surplus + 3 * jnp.sqrt(2 * surplus)), 0)
@@ -140,11 +142,23 @@ def assess(record: Record, sums: Moments, lags: Array, structure: Array, instrum
         level = (fit.residual + floor) / (noise + fit.noise_gain @ floor / sums.noise[-2, -2])
         score = jnp.log(level).sum() * jnp.minimum(sums.independent / 2, 50)
     score += 3 * n * unknowns + 6 * terms[FREE].any() + 2 * hold
-    limit = jnp.where(fits, jnp.where(np.arange(len(lags)) < len(lags) - 1, np.inf, 0.6), 0.25)
-    score = jnp.where((_differencing(record, sums, fit, lags) > limit).any(), np.inf, score)
-    score = jnp.nan_to_num(score, nan=1e300)
+    exact = (fit.residual <= floor).all() & (lags * record.rates.max() > 0.5)
+    trusted = (np.arange(len(lags)) < len(lags) - 1) | exact
+    limit = jnp.where(fits, jnp.where(trusted, np.inf, 0.6), 0.25)
+    sound = (_differencing(record, sums, fit, lags) <= limit).all()
     return Model(
-        fit, lags, structure, mask, sums.mean, score, variance, bias, fits, sums.count, sums.independent
+        fit,
+        lags,
+        structure,
+        mask,
+        sums.mean,
+        score,
+        sound,
+        variance,
+        bias,
+        fits,
+        sums.count,
+        sums.independent,
     )
 
 
@@ -164,69 +178,12 @@ def _differencing(record: Record, sums: Moments, fit: Regression, lags: Array) -
 def best_model(record: Record, windows: Windows, lags: Array, allowed: Bool[Array, " structures"]) -> Model:
     """The model with the best score at these lags. At most one allowed structure may use the free lag."""
     sums = moments(record, windows, lag_taps(record, windows, lags))
-    one = functools.partial(assess, record, sums, lags, instrumented=windows.own_inputs is not None)
     order = jnp.argsort(~allowed, stable=True)[: (~SEARCHED).sum() + 1]
-    models = jax.lax.map(one, order)
-    best = jnp.where(allowed[order], jnp.minimum(models.score, 1e301), np.inf).argmin()
+    models = jax.lax.map(functools.partial(assess, record, windows, sums, lags), order)
+    best = best_of(jnp.where(models.sound, models.score, np.inf), allowed[order])
     return jax.tree.map(lambda leaf: leaf[best], models)
 
 
-def search_lag(
-    record: Record, windows: Windows, lags: Array, allowed: Array
-) -> tuple[Array, Float[Array, ""]]:
-    """The best structure with a free lag, and that lag. Each structure is scanned and refined by itself."""
-    record, windows, lags = jax.lax.stop_gradient((record, windows, lags))
-    candidates, spacing = jnp.asarray(np.flatnonzero(SEARCHED)), 1 / _SCAN
-
-    def at(lag: Array, structures: Array) -> tuple[Array, Array]:
-        trial = lags.at[-1].set(lag)
-        sums = moments(record, windows, lag_taps(record, windows, trial), thin=True)
-
-        def one(structure: Array) -> tuple[Array, Array]:
-            model = assess(record, sums, trial, structure, windows.own_inputs is not None)
-            return model.score, lag_step(model.regression)
-
-        return jax.lax.map(one, structures)
-
-    def refine(job: tuple[Array, Array]) -> tuple[Array, Array]:
-        structure, start = job
-
-        def advance(carry: Any) -> Any:
-            count, _, lag, _ = carry
-            (score,), (step,) = at(lag, structure[None])
-            return (
-                count + 1,
-                lag,
-                jnp.clip(
-                    lag + step, jnp.maximum(start - spacing, spacing / 2), jnp.minimum(start + spacing, 1)
-                ),
-                score,
-            )
-
-        def going(carry: Any) -> Any:
-            return allowed[structure] & (carry[0] < 16) & (jnp.abs(carry[2] - carry[1]) > 1e-7)
-
-        _, lag, _, score = jax.lax.while_loop(going, advance, (0, -start, start, np.inf))
-        return score, jnp.abs(lag)
-
-    grid = spacing * jnp.arange(1, _SCAN + 1)
-    scanned = jax.lax.map(lambda lag: at(lag, candidates)[0], grid)
-    scores, found = jax.lax.map(refine, (candidates, grid[scanned.argmin(0)]))
-    best = jnp.where(allowed[candidates], jnp.minimum(scores, 1e301), np.inf).argmin()
-    return candidates[best], found[best]
-
-
-@jax.custom_jvp
-def at_minimum(record: Record, windows: Windows, lags: Array, structure: Array) -> Float[Array, " lags"]:
-    """`lags`, whose free one is at this structure's best already, with the derivatives that this implies."""
-    return lags
-
-
-@at_minimum.defjvp
-def _at_minimum_jvp(primals: Any, tangents: Any) -> Any:
-    def improved(record: Record, windows: Windows, lags: Array, structure: Array) -> Array:
-        sums = moments(record, windows, lag_taps(record, windows, lags))
-        step = lag_step(assess(record, sums, lags, structure, windows.own_inputs is not None).regression)
-        return lags.at[-1].add(jnp.where(lags[-1] < 1, step, 0))
-
-    return primals[2], jax.jvp(improved, primals, tangents)[1]
+def best_of(scores: Float[Array, " models"], allowed: Bool[Array, " models"]) -> Int[Array, ""]:
+    """The allowed model with the lowest score, even if that is infinite or NaN."""
+    return jnp.where(allowed, jnp.nan_to_num(scores, nan=1e300, posinf=1e300), np.inf).argmin()

@@ -14,8 +14,9 @@ from .survey import Survey
 from .windows import Taps, Windows, over_windows, quadrature_rule
 
 MOST_DIRECTIONS = 64
-# A window of Algorithm 1 spans at most this many steps between filtered samples.
-_STEPS = 32
+# A window of Algorithm 1 spans at most this many steps between filtered samples, and one starts every
+# `_HOP` steps.
+_STEPS, _HOP = 32, 2
 
 
 class Subspace(NamedTuple):
@@ -72,7 +73,7 @@ def window_products(
         products = jnp.hstack(
             [change, xi[:, i] * xi[:, j], (u[:, :, None] * xi[:, None]).reshape(len(u), -1)]
         )
-        steps = np.arange(len(valid)) - np.arange(len(valid) - _STEPS)[:, None]
+        steps = np.arange(len(valid)) - np.arange(0, len(valid) - _STEPS, _HOP)[:, None]
         band = jnp.where((steps >= 0) & (steps <= _STEPS), weights[steps.clip(0, _STEPS)], 0)
         whole = (band != 0) @ ~valid == 0
         rows = (whole[:, None] * band) @ products

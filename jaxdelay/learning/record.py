@@ -69,9 +69,8 @@ def condition(runs: list[Trajectory], longest_delay: Any, *, offset: bool = True
             "channels in all. Check that xs and us have one row per sample."
         )
     stretches, dt, uneven = even_stretches(runs, longest_delay)
-    xp = checks.namespace(stretches, dt, longest_delay)
-    span = xp.maximum(longest_delay, dt)
-    level = xp.maximum(xp.floor(xp.log2(span / dt / CELLS_PER_SPAN) + 1e-6), 0).astype(int)
+    span, level = _decimation(longest_delay, dt)
+    xp = checks.namespace(stretches, level)
     cells, stretch = _joined([_decimated(one, level) for one in stretches])
     factor, used = 2.0**level, stretch >= 0
     total = xp.maximum(used.sum(), 1)
@@ -97,6 +96,13 @@ def condition(runs: list[Trajectory], longest_delay: Any, *, offset: bool = True
         xp.asarray(uneven),
         Units(mean[: n + m], scale, span),
     )
+
+
+def _decimation(longest_delay: Any, dt: Any) -> tuple[Any, Any]:
+    """The span, and how many times to halve the sampling rate. The samples' values play no part."""
+    xp = checks.namespace(longest_delay, dt)
+    span = xp.maximum(longest_delay, dt)
+    return span, xp.maximum(xp.floor(xp.log2(span / dt / CELLS_PER_SPAN) + 1e-6), 0).astype(int)
 
 
 def _decimated(stretch: Stretch, level: Any) -> tuple[Float[Array, "n+2m length"], Any]:
@@ -150,7 +156,7 @@ def _joined(parts: list[tuple[Any, Any]]) -> tuple[Float[Array, "n+2m length"], 
 
 def _noise(stretches: list[Stretch]) -> Float[Array, " n"]:
     """Each state's noise variance, from sixth differences, in which a smooth signal vanishes."""
-    hop = 1 + sum(len(one.xs) for one in stretches) // 3000
+    hop = 1 + sum(len(one.xs) for one in stretches) // 2000
     squares, count = 0.0, 0
     for xs, *_ in stretches:
         xp = checks.namespace(xs)

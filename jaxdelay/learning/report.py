@@ -22,10 +22,15 @@ from .verification import Judge, lifted_model
 class LearnReport(Report):
     """The choices, checks and uncertainties behind a learned controller, in the log's units.
 
-    `directions` counts those of the lifted state and input that the data decided, out of `dimension`.
-    `significance` is the weakest input's effect in standard errors, and `misfit` the share of the derivative
-    that the point-delay model leaves unexplained. `excess` is J/J* - 1 on that model. `chance` and `bias` are
-    the loop's uncertainty from noise and from the misfit, as shares of its distance from instability.
+    Attributes:
+        directions: How many directions of the lifted state and input the data decided, out of `dimension`.
+        significance: The weakest input's effect, in standard errors.
+        misfit: The share of a derivative that the point-delay model leaves unexplained.
+        residual: The Bellman equations' error, relative to their cost term.
+        kick, excess: J/J* - 1 on that model after a kick, and the larger of that and its value from constant
+            histories.
+        chance, bias: The loop's uncertainty from noise and from the misfit, as shares of its distance from
+            instability.
     """
 
     basis_size: Array
@@ -40,6 +45,7 @@ class LearnReport(Report):
     misfit: Array
     residual: Array
     improvements: Array
+    kick: Array
     excess: Array
     chance: Array
     bias: Array
@@ -63,7 +69,7 @@ class LearnReport(Report):
             solved.directions,
             layout.selection.any(1).sum() + plant.m,
             excitation.significance(found).min(),
-            excitation.misfit(found),
+            found.misfit,
             solved.residual,
             solved.iteration.count - 1,
             *solved.verdict,
@@ -112,9 +118,8 @@ class LearnReport(Report):
             changes.append(np.linalg.solve(judge.R, dG.T @ judge.P + judge.G.T @ dP))
         dK, visited = np.array(changes), scipy.linalg.solve_continuous_lyapunov(loop, -kicks @ kicks.T)
         excess = np.vdot(judge.R @ dK, dK @ visited) / len(dK) / (np.vdot(kicks, judge.P @ kicks) + 1e-300)
-        return np.sqrt((dK[..., :n] ** 2).mean(0)) * scale[n:, None] / scale[:n], excess + max(
-            float(self.excess), 0
-        )
+        error = np.sqrt((dK[..., :n] ** 2).mean(0)) * scale[n:, None] / scale[:n]
+        return error, excess + max(float(self.kick), 0)
 
     def rows(self) -> list[tuple[str, str]]:
         report, settings = jax.device_get(self), self.settings

@@ -12,20 +12,11 @@ from jaxtyping import Array, Bool, Float
 from .. import checks
 from ..results import is_traced
 from ..trajectory import Trajectory
-from .point_delays import (
-    HELD,
-    NOW,
-    SEARCHED,
-    STRUCTURES,
-    Model,
-    at_minimum,
-    best_model,
-    lag_taps,
-    leftover,
-    search_lag,
-)
+from .lag_search import search_lag
+from .point_delays import HELD, NOW, PLAIN, SEARCHED, STRUCTURES, Model, best_model
 from .record import Record
-from .windows import NARROWEST, Windows, moments
+from .residuals import high_band, slow_misfit
+from .windows import Windows
 
 T = TypeVar("T")
 
@@ -37,6 +28,9 @@ class Survey(NamedTuple):
     disturbed: Bool[Array, ""]
     open_loop: Bool[Array, ""]
     width: Float[Array, ""]  # of the quiet windows
+    misfit: Float[Array, ""]  # the share of a derivative that is neither explained, noise nor a disturbance
+    sinusoid: Bool[Array, ""]  # whether an input is a single sinusoid
+    settled: Bool[Array, ""]  # whether another lag could add nothing
 
 
 def only_if(needed: Any, compute: Callable[[], T], otherwise: T) -> T:
@@ -75,70 +69,55 @@ def survey(
     lags = xp.concatenate([np.zeros(1), given, np.ones(1)])
     open_loop = record.steps if open_loop is None else np.bool_(open_loop)
 
-    def explain(fit: Callable[..., Survey], find: Callable[..., Any]) -> Survey:
+    def explain(fit: Callable[..., Survey], find: Callable[..., Any], known: Any) -> Survey:
         def with_free_lag() -> Survey:
-            return fit(record, *find(record, lags, allowed, open_loop), open_loop)
+            return fit(record, *find(record, lags, allowed, known), known)
 
         if search == "always":
             return with_free_lag()
-        first = fit(record, lags, allowed & ~SEARCHED, open_loop)
-        return first if search == "never" else only_if(_is_false(first.model.fits), with_free_lag, first)
+        first = fit(record, lags, allowed & ~SEARCHED, known)
+        unsettled = checks.namespace(first.settled).logical_not(first.settled)
+        return first if search == "never" else only_if(unsettled, with_free_lag, first)
 
-    quiet = explain(_quiet_fit, _quiet_search)
+    quiet = explain(_quiet_fit, _quiet_search, open_loop)
     if not instruments:
         return quiet._replace(disturbed=np.False_)
-    return only_if(quiet.disturbed, lambda: explain(_instrumented_fit, _instrumented_search), quiet)
-
-
-def _is_false(flag: Any) -> Any:
-    return checks.namespace(flag).logical_not(flag)
+    return only_if(quiet.disturbed, lambda: explain(_instrumented_fit, _instrumented_search, quiet), quiet)
 
 
 @jax.jit
 def _quiet_fit(record: Record, lags: Array, allowed: Array, open_loop: Array) -> Survey:
     windows = Windows.quiet(record)
     model = best_model(record, windows, lags, allowed)
-    fit = model.regression
-    white = _white_disturbance(record, model) * (windows.taps(record, lags[:1])[0] ** 2).sum()
-    disturbed = (white > 0.3 * fit.residual + 1e-4 * fit.signal).any()
+    fit, (intensity, sinusoid) = model.regression, high_band(record, model, windows.width)
+    white = intensity * (windows.taps(record, lags[:1])[0] ** 2).sum()
+    disturbed = (white > 0.2 * fit.residual + 1e-4 * fit.signal).any()
+    model = model._replace(bias=jnp.maximum(model.bias - 1.5 * white, 0))
+    slow = slow_misfit(record, model, windows.width, intensity)
+    settled = model.fits & jnp.asarray(PLAIN)[model.structure] & (slow < 0.01)
     return Survey(
-        model._replace(bias=jnp.maximum(model.bias - 1.5 * white, 0)), disturbed, open_loop, windows.width
+        model, disturbed, open_loop, windows.width, jnp.maximum(_misfit(model), slow), sinusoid, settled
     )
 
 
 @jax.jit
-def _instrumented_fit(record: Record, lags: Array, allowed: Array, open_loop: Array) -> Survey:
-    model = best_model(record, Windows.instrumented(record, open_loop), lags, allowed)
-    return Survey(model, jnp.array(True), open_loop, Windows.quiet(record).width)
+def _instrumented_fit(record: Record, lags: Array, allowed: Array, quiet: Survey) -> Survey:
+    model = best_model(record, Windows.instrumented(record, quiet.open_loop), lags, allowed)
+    # The short windows pass much of the disturbance, which says nothing of the plant's own motion.
+    signal = jnp.minimum(model.regression.signal, quiet.model.regression.signal)
+    model = model._replace(regression=model.regression._replace(signal=signal))
+    return quiet._replace(model=model, misfit=_misfit(model), settled=model.fits)
 
 
 @jax.jit
-def _quiet_search(record: Record, lags: Array, allowed: Array, open_loop: Array) -> tuple[Array, Array]:
-    return _searched(record, Windows.quiet(record), lags, allowed)
+def _quiet_search(record: Record, lags: Array, allowed: Array, _: Any) -> tuple[Array, Array]:
+    return search_lag(record, Windows.quiet(record), lags, allowed)
 
 
 @jax.jit
-def _instrumented_search(
-    record: Record, lags: Array, allowed: Array, open_loop: Array
-) -> tuple[Array, Array]:
-    return _searched(record, Windows.instrumented(record, open_loop), lags, allowed)
+def _instrumented_search(record: Record, lags: Array, allowed: Array, quiet: Survey) -> tuple[Array, Array]:
+    return search_lag(record, Windows.instrumented(record, quiet.open_loop), lags, allowed)
 
 
-def _searched(record: Record, windows: Windows, lags: Array, allowed: Array) -> tuple[Array, Array]:
-    """The lags with the free one found, and the structures left to choose from."""
-    structure, lag = search_lag(record, windows, lags, allowed)
-    lags = at_minimum(record, windows, lags.at[-1].set(lag), structure)
-    return lags, allowed & (~SEARCHED | (np.arange(len(HELD)) == structure))
-
-
-def _white_disturbance(record: Record, model: Model) -> Float[Array, " n"]:
-    """The variance, per cell, of a white disturbance on each state's derivative.
-
-    It is what the residual holds beyond sensor noise above the band of any smooth probe, where the model's
-    own errors have died away.
-    """
-    windows = Windows(NARROWEST * record.cell, 4 * record.cell)
-    taps = jnp.pad(jnp.diff(lag_taps(record, windows, model.lags), 4, axis=0), ((0, 4), (0, 0)))
-    sums = moments(record, windows, taps, hold=model.hold)
-    residual, noise_gain = leftover(sums, model.regression.theta)
-    return jnp.maximum(residual - 2 * noise_gain @ record.noise, 0) / sums.noise[0, 0]
+def _misfit(model: Model) -> Float[Array, ""]:
+    return jnp.sqrt((model.bias / model.regression.signal).max() + 1e-30) * ~model.fits

@@ -20,8 +20,9 @@ from .point_delays import Model
 
 # A judge with fewer Legendre functions than this could be wrong about stability.
 _LEAST_SIZE = 8
-# Chance must be four standard errors short of destabilising the loop, and the misfit a factor of two.
-_MOST_CHANCE, _MOST_BIAS = 0.25, 0.5
+# Chance must be about seven standard errors short of destabilising the loop, and the misfit a factor of two.
+_MOST_CHANCE, _MOST_BIAS = 0.15, 0.5
+_LONG_LOG = 30  # independent windows
 
 
 class Judge(NamedTuple):
@@ -42,7 +43,8 @@ class Judge(NamedTuple):
 class Verdict(NamedTuple):
     """How a gain does. `chance` and `bias` are the loop's uncertainty as shares of its distance from instability."""
 
-    excess: Float[Array, ""]
+    kick: Float[Array, ""]  # J/J* - 1 on the model after a kick
+    excess: Float[Array, ""]  # the larger of that and its value from constant histories
     chance: Float[Array, ""]
     bias: Float[Array, ""]
 
@@ -89,12 +91,12 @@ def embedding(small: Lifting, large: Lifting) -> Float[np.ndarray, "small large"
     return scipy.linalg.block_diag(np.eye(small.n), *blocks, np.eye(len(small.integral)))
 
 
-def regret(judge: Judge, K: Gain) -> Float[Array, ""]:
-    """J/J* - 1 on the model, the larger after a kick and from constant histories. It is inf if K is unstable."""
+def regret(judge: Judge, K: Gain) -> Float[Array, "2"]:
+    """J/J* - 1 on the model, after a kick and from constant histories. It is inf if K is unstable."""
     extra, stable = lyapunov(judge.F - judge.G @ K, (K - judge.K).T @ judge.R @ (K - judge.K))
     groups = np.repeat(np.eye(2), [len(K), judge.lifting.n], axis=0)
     costs = [((matrix @ judge.starts) * judge.starts).sum(0) @ groups for matrix in (extra, judge.P)]
-    return jnp.where(stable, (costs[0] / (costs[1] + 1e-300)).max(), np.inf)
+    return jnp.where(stable, costs[0] / (costs[1] + 1e-300), np.inf)
 
 
 def verdict(judge: Judge, model: Model, rate: Array, K: Gain) -> Verdict:
@@ -114,14 +116,19 @@ def verdict(judge: Judge, model: Model, rate: Array, K: Gain) -> Verdict:
     law += jnp.hstack([controller.K0, np.eye(lifting.m)])
     law += controller.Ki @ np.eye(theta.shape[2])[list(lifting.integral)] / s[:, None, None]
     response = _inverse(jnp.concatenate([plant, law], axis=1))
-    regressors = (shifts[:, :, None, None] * model.mask[..., None] * response[:, None, :, n:]).reshape(
-        len(s), -1, lifting.m
+    regressors = shifts[:, :, None, None] * model.mask[..., None] * response[:, None]
+    regressors = regressors.reshape(len(s), model.mask.size, -1)
+    seen = regressors.conj().swapaxes(1, 2) @ (
+        solve(model.regression.gram, np.eye(model.mask.size)) @ regressors
     )
-    covariance = solve(model.regression.gram, np.eye(model.mask.size))
-    seen = jnp.einsum("wpa,pq,wqb->wab", regressors.conj(), covariance, regressors)
-    gains = jnp.einsum("wai,wab,wbi->wi", response[:, n:, :n].conj(), seen, response[:, n:, :n]).real
+    returned = response[:, n:, :n]
+    gains = (returned.conj() * (seen[:, n:, n:] @ returned)).sum(1).real
     chance, bias = jnp.sqrt((gains @ jnp.stack([model.variance, model.bias], axis=1)).max(0))
-    return Verdict(regret(judge, K), chance, bias)
+    # A long log would have shown an unstable mode that the controller leaves alone. A short one may not have.
+    anywhere = jnp.sqrt((jnp.diagonal(seen, axis1=1, axis2=2)[:, :n].real @ model.variance).max())
+    chance = jnp.maximum(chance, _MOST_CHANCE * anywhere * (model.independent < _LONG_LOG))
+    excess = regret(judge, K)
+    return Verdict(excess[0], excess.max(), chance, bias)
 
 
 def _inverse(matrices: Complex[Array, "batch k k"]) -> Complex[Array, "batch k k"]:

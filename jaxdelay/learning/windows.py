@@ -43,6 +43,7 @@ class Windows(eqx.Module):
     width: Float[Array, ""]
     room: Float[Array, ""]
     own_inputs: Bool[Array, ""] | None = None
+    scale: int = eqx.field(static=True, default=1)  # how many times the usual taps and stride
 
     @classmethod
     def quiet(cls, record: Record) -> "Windows":
@@ -61,11 +62,11 @@ class Windows(eqx.Module):
 
     @property
     def stride(self) -> int:
-        return STRIDE if self.own_inputs is None else STRIDE // 2
+        return STRIDE * self.scale if self.own_inputs is None else STRIDE // 2
 
     def taps(self, record: Record, lags: Float[Array, " lags"]) -> tuple[Taps, Taps]:
         """The taps that give a channel's windowed mean at each lag, and those that give its derivative."""
-        times = np.arange(TAPS)[:, None] * record.cell - 1 - self.room - self.width / 2
+        times = np.arange(TAPS * self.scale)[:, None] * record.cell - 1 - self.room - self.width / 2
         s = 2 * (times + lags) / self.width
         values, slopes = jax.jvp(bump, (s,), (jnp.full_like(s, -2 / self.width),))
         weight = record.cell / (_BUMP_AREA * self.width)
@@ -86,16 +87,16 @@ def over_windows(
 
     With `hold` the channels are [x, u], with u read as held or not. Each chunk also gets the first `overlap` windows of the next. `thin` takes a spread sample of a long log.
     """
-    stride, size, length = windows.stride, 64 + 2 * overlap, len(record.stretch)
+    stride, size, length = windows.stride, 64 // windows.scale + 2 * overlap, len(record.stretch)
     reach = jnp.floor((1 + windows.room + windows.width) / record.cell - 1e-6).astype(int)
-    margin = (size + overlap) * stride + TAPS
+    margin = (size + overlap) * stride + len(taps)
     cells = record.cells if hold is None else record.cells[_reading(hold, record.n, record.m)]
     cells = jnp.pad(cells, ((0, 0), (0, margin)))
     stretch = jnp.pad(record.stretch, (0, margin), constant_values=-1)
 
     def chunk(start: Array) -> Any:
         starts = start + stride * np.arange(size + overlap)
-        patches = jax.vmap(lambda i: jax.lax.dynamic_slice_in_dim(cells, i, TAPS, axis=1))(starts)
+        patches = jax.vmap(lambda i: jax.lax.dynamic_slice_in_dim(cells, i, len(taps), axis=1))(starts)
         valid = (stretch[starts] >= 0) & (stretch[starts] == stretch[starts + reach])
         return summand((patches @ taps).swapaxes(1, 2), valid)
 
@@ -156,7 +157,9 @@ def moments(record: Record, windows: Windows, taps: Taps, *, hold: Any = None, t
         cross = chosen[:, None] * joint[size:, :size]
         gram, instruments = cross.T @ solve(masked(joint[size:, size:], chosen, 1e-11), cross), chosen.sum()
     independent = count * jnp.minimum(1, _WIDTH_PER_BOX * windows.stride * record.cell / windows.width)
-    return Moments(mean[:size].reshape(shape), joint[:size, :size], gram, noise, count, independent, instruments)
+    return Moments(
+        mean[:size].reshape(shape), joint[:size, :size], gram, noise, count, independent, instruments
+    )
 
 
 def _instruments(

@@ -1,4 +1,4 @@
-"""A plant's simulated logs and a controller's true cost, in SciPy alone, to judge the learners from outside."""
+"""A plant's simulated logs and a controller's true cost, in SciPy alone, to judge the learners."""
 
 from typing import NamedTuple
 
@@ -81,8 +81,8 @@ def true_excess(plant, controller, Q, R):
 def probed(plant, ts, frequencies, *, gain=None, steps=None, hold=False, disturbance=None):
     """(xs, us) from rest, on even `ts`, under feedback plus sinusoids of these frequencies or held `steps`.
 
-    Without a static `gain`, a gentle controller holds a plant that needs one. `disturbance` has a row for each
-    sample, and enters as the inputs would without their delay.
+    Without a static `gain`, a gentle controller holds a plant that needs one. `disturbance` has a row for
+    each sample, and enters as the inputs would without their delay.
     """
     n, m = plant.B.shape
     model = Model.of(plant, 22)

@@ -40,8 +40,8 @@ def platoon(drivers: int = 1) -> Example:
     n = 2 * checks.count("drivers", drivers, 100) + 2
     A = np.kron(np.eye(drivers + 1), [[0, -1], [0, 0]]) + np.kron(np.eye(drivers + 1, k=-1), [[0, 1], [0, 0]])
     Ad = np.zeros((n, n))
-    Ad[:-2, :-2] = np.kron(np.eye(drivers), [[0, 0], [0.15708, -0.3]])
-    Ad[:-2, :-2] += np.kron(np.eye(drivers, k=-1), [[0, 0], [0, 0.2]])
+    Ad[:-2, :-2] = np.kron(np.eye(drivers), np.array([[0, 0], [0.15708, -0.3]]))
+    Ad[:-2, :-2] += np.kron(np.eye(drivers, k=-1), np.diag([0, 0.2]))
     initial = np.zeros((1, n))
     initial[0, -4:] = -0.0897, -0.2772, -0.3, 0.5196
     Q = np.diag([1.0] * (n - 2) + [10.0, 10.0])

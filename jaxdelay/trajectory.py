@@ -37,7 +37,7 @@ class Trajectory(eqx.Module):
     ):
         self.ts = checks.times(ts)
         self.xs = _columns("xs", xs, len(self.ts))
-        self.us = np.zeros((len(self.ts), 0)) if us is None else _columns("us", us, len(self.ts))
+        self.us = _columns("us", np.zeros((len(self.ts), 0)) if us is None else us, len(self.ts))
         self.hold = None if hold is None else bool(hold)
         self.state_names = checks.names("state_names", state_names, self.xs.shape[1])
         self.input_names = checks.names("input_names", input_names, self.us.shape[1])
@@ -51,6 +51,3 @@ def _columns(name: str, value: Any, samples: int) -> Any:
             f"{array.shape}."
         )
     return array[:, None] if array.ndim == 1 else array
-
-
-_names = checks.names

@@ -20,7 +20,7 @@ def log(tmp_path, monkeypatch):
 
 
 def test_help_does_not_import_jax():
-    code = "import sys, jaxdelay.cli\ntry: jaxdelay.cli.main(['--help'])\nfinally: assert 'jax' not in sys.modules"
+    code = "import sys, jaxdelay.cli as c\ntry: c.main(['--help'])\nfinally: assert 'jax' not in sys.modules"
     assert (
         "identify"
         in subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout

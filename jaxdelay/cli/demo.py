@@ -1,4 +1,4 @@
-"""Probe a simulated metal-cutting plant, learn its controller by both methods, and compare with the optimum."""
+"""Probe a simulated metal-cutting plant, learn by both methods, and compare with the optimum."""
 
 import argparse
 import itertools

@@ -1,15 +1,15 @@
 """Sample a saved controller, check the sampled loop, and write it as C or as a table of taps."""
 
 import argparse
-import re
 import sys
 from pathlib import Path
 from typing import Any
 
+from . import arguments
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    # Before Python 3.14, argparse would take "-5,5" for an option.
-    parser._negative_number_matcher = re.compile(r"-(\.?\d|inf)")
+    arguments.allow_negative_numbers(parser)
     parser.add_argument(
         "controller", type=Path, help="a controller saved by `jaxdelay learn` or jaxdelay.save"
     )
@@ -37,11 +37,9 @@ def run(args: argparse.Namespace) -> None:
     from ..export.taps import to_table
     from ..files.atomic import write_text
     from ..files.controllers import load
-    from ..results import JaxdelayError
 
     controller = load(args.controller)
-    if args.out and args.out.exists() and args.out.samefile(args.controller):
-        raise JaxdelayError(f"--out names the controller itself ({args.out}). Choose another file.")
+    arguments.check_outputs([args.out], [args.controller])
     sampled = controller.sample(args.dt, _limits(args.limits))
     as_table = args.format == "csv" if args.format else args.out and args.out.suffix.lower() == ".csv"
     text = to_table(sampled) if as_table else to_c(sampled, args.name)

@@ -10,7 +10,7 @@ from . import arguments
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     arguments.add_log_arguments(parser)
     for name, kind in ("Q", "states"), ("R", "inputs"):
-        text = f'the weight on the {kind}: a number, a diagonal such as 1,2 or a matrix such as "1,0;0,2" (default: 1)'
+        text = f'the weight on the {kind}: a number, a diagonal (1,2) or a matrix ("1,0;0,2"); default 1'
         parser.add_argument(f"--{name}", type=arguments.numbers, default=1.0, help=text)
     parser.add_argument("--out", type=Path, help="the JSON file to save the controller in")
     parser.add_argument(

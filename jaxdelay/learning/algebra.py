@@ -15,7 +15,7 @@ def masked(gram: Gram, mask: Array, ridge: ArrayLike = 0.0) -> Gram:
     return gram * jnp.outer(mask, mask) + jnp.diag(jnp.where(mask, ridge, 1.0))
 
 
-def solve(gram: Gram, rhs: Float[Array, "p ..."]) -> Float[Array, "p ..."]:
+def solve(gram: Gram, rhs: Float[ArrayLike, "p ..."]) -> Float[Array, "p ..."]:
     """gram⁻¹ rhs by Cholesky's method. It is NaN unless `gram` is positive definite."""
     cholesky = one_at_a_time(lambda gram, rhs: cho_solve(cho_factor(gram, lower=True), rhs))
     fixed = jax.lax.stop_gradient(gram)

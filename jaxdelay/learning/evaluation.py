@@ -74,7 +74,7 @@ def bellman_least_squares(products: Products, W: Square, R: Array, K: Gain) -> t
         return 2 * jnp.append(upper(K.T @ R @ better), R @ better)
 
     cost = jnp.pad(upper(W + K.T @ R @ K), (0, m * r))
-    columns = jax.vmap(right_side)(np.eye(m * r).reshape(-1, m, r))
+    columns = jax.vmap(right_side)(jnp.eye(m * r).reshape(-1, m, r))
     projected = columns @ products.leftover
     better = solve(masked(projected @ columns.T, jnp.tile(kept, m)), projected @ cost)
     weights = better @ columns - cost
@@ -91,9 +91,13 @@ def fixed_point(products: Products, W: Square, R: Array, K: Gain, P: Square) -> 
 
 @fixed_point.defjvp
 def _fixed_point_jvp(primals: Any, tangents: Any) -> Any:
-    *problem, K, P = primals
-    feedback = jax.jacfwd(lambda K: bellman_least_squares(*problem, K)[1])(K).reshape(K.size, K.size)
-    _, (_, direct, _) = jax.jvp(lambda *parts: bellman_least_squares(*parts, K), problem, list(tangents[:3]))
+    problem, (K, P) = primals[:3], primals[3:]
+
+    def better(problem: tuple[Products, Square, Array], K: Gain) -> Gain:
+        return bellman_least_squares(*problem, K)[1]
+
+    feedback = jax.jacfwd(better, 1)(problem, K).reshape(K.size, K.size)
+    _, direct = jax.jvp(lambda problem: better(problem, K), (problem,), (tangents[:3],))
     dK = jnp.linalg.solve(np.eye(K.size) - feedback, direct.reshape(-1)).reshape(K.shape)
     _, (dP, _, _) = jax.jvp(bellman_least_squares, (*problem, K), (*tangents[:3], dK))
     return (K, P), (dK, dP)

@@ -4,14 +4,14 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
-from .algebra import masked, solve
+from .algebra import solve
 from .point_delays import PLAIN
 from .record import Record
 from .status import LearnStatus
 from .survey import Survey
 
-# A misfit of more than this share of the derivative may hide an unstable mode that feedback held down. A model
-# with more terms than one delay needs can absorb most of such a mode, so it must fit better.
+# A misfit of more than this share of the derivative may hide an unstable mode that feedback held down. A
+# model with more terms than one delay needs can absorb most of such a mode, so it must fit better.
 _MOST_MISFIT, _MOST_MISFIT_ELABORATE = 0.03, 0.01
 
 Failures = list[tuple[Bool[Array, ""], LearnStatus]]
@@ -32,13 +32,12 @@ def significance(found: Survey) -> Float[Array, " m"]:
 def unusable(record: Record, found: Survey) -> Failures:
     """The reasons for which no method can learn from this log."""
     model, n = found.model, record.n
-    present = model.regression.gram[: n + record.m, : n + record.m]
     return [
         (record.uneven, LearnStatus.UNEVEN_TRACED),
         (~record.moving[n:].all(), LearnStatus.CONSTANT_INPUT),
-        ((model.count < 2 * model.mask.sum()) | (model.independent < 6), LearnStatus.TOO_SHORT),
+        ((model.windows < 2 * model.mask.sum()) | (model.independent < 6), LearnStatus.TOO_SHORT),
         (~record.moving.all() | (record.noise > 0.8).any(), LearnStatus.IDLE_STATE),
-        ((_own_share(present, model.mask[0])[n:] < 1e-7).any(), LearnStatus.FEEDBACK_ONLY),
+        (found.inputs.feedback_only, LearnStatus.FEEDBACK_ONLY),
     ]
 
 
@@ -46,11 +45,6 @@ def unconvincing(found: Survey) -> Failures:
     """The reasons for which a model of this log cannot be trusted."""
     most = jnp.where(jnp.asarray(PLAIN)[found.model.structure], _MOST_MISFIT, _MOST_MISFIT_ELABORATE)
     return [
-        ((significance(found) < 5).any(), LearnStatus.INEFFECTIVE_INPUT),
+        ((significance(found) < 4).any(), LearnStatus.INEFFECTIVE_INPUT),
         ((found.misfit > most) & ~found.open_loop, LearnStatus.UNEXPLAINED),
     ]
-
-
-def _own_share(gram: Array, mask: Array) -> Float[Array, " channels"]:
-    """The share of each channel's variance that the others do not explain."""
-    return 1 / (jnp.diag(solve(masked(gram, mask), np.eye(len(gram)))) * jnp.diag(gram))

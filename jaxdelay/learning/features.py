@@ -1,17 +1,19 @@
 """The windowed lifted state Z, its derivative Ż and the input U, and their moments."""
 
+import functools
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 from jax.scipy.linalg import block_diag
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Float
 
+from ..linear.basis import gauss
 from ..linear.lifting import Lifting
 from .options import Shape
 from .point_delays import Model
 from .record import Record
-from .windows import TAPS, Taps, Windows, moments, quadrature_rule
+from .windows import TAPS, Taps, Windows, moments
 
 
 class Layout(NamedTuple):
@@ -21,8 +23,8 @@ class Layout(NamedTuple):
     """
 
     lifting: Lifting
-    x_size: Int[Array, ""]
-    u_size: Int[Array, ""]
+    x_size: Any
+    u_size: Any
     mixing: Float[Array, "functions dimension"] | None
 
     @property
@@ -92,11 +94,11 @@ def lifted_taps(
     if shape is None:
         return taps
     shifts = (np.arange(TAPS) - np.arange(TAPS)[:, None]) * record.cell / windows.room
-    weights = jnp.where((shifts >= 0) & (shifts <= 1), evaluate(shape, 1 - 2 * shifts), 0)
-    return weights @ taps / weights[0].sum()
+    average = jnp.where((shifts >= 0) & (shifts <= 1), evaluate(shape, 1 - 2 * shifts), 0)
+    return average @ taps / average[0].sum()
 
 
-def evaluate(shape: Shape, s: Array) -> Array:
+def evaluate(shape: Shape, s: Any) -> Array:
     """A user's window at each of the points `s`, clipped to its support."""
     return jnp.vectorize(lambda point: jnp.asarray(shape(point), float))(jnp.clip(s, -1, 1))
 
@@ -117,3 +119,15 @@ def lifted_moments(record: Record, windows: Windows, taps: Taps, layout: Layout,
         * jnp.pad(sensor, (0, record.m))[channel]
     )
     return Features(sums.mean.reshape(-1)[flat], gram, noise + 1e-13 * np.eye(d), windows.width)
+
+
+@functools.cache
+def quadrature_rule(name: str, count: int) -> tuple[np.ndarray, np.ndarray]:
+    """About `count` nodes on 0 <= s <= 1, and their weights."""
+    if name == "gauss":
+        return gauss(count)
+    if name == "midpoint":
+        return (np.arange(count) + 0.5) / count, np.full(count, 1 / count)
+    inner = {"trapezoid": [2.0, 2.0], "simpson": [4.0, 2.0]}[name]
+    weights = np.r_[1, np.tile(inner, count // 2)[:-1], 1]
+    return np.linspace(0, 1, len(weights)), weights / weights.sum()

@@ -1,5 +1,6 @@
 """A point-delay model from a log."""
 
+import dataclasses
 import functools
 from typing import Any, NamedTuple
 
@@ -24,7 +25,7 @@ from .replay import replay
 from .report import in_words
 from .resampling import as_runs
 from .status import LearnStatus
-from .survey import Survey, allowed_structures, survey
+from .survey import Survey, allowed_structures, only_if, survey
 from .windows import Windows
 
 
@@ -72,31 +73,21 @@ class Fit(Report):
 
     def rows(self) -> list[tuple[str, str]]:
         plant, errors = jax.device_get((self.plant, self.errors))
-        rows = [
-            (
-                "tau",
-                in_words(plant.tau) + (f" ± {in_words(errors.tau, 2)}" if errors.tau.any() else ", as given"),
-            )
-        ]
-        if not (plant.Ad.any() or plant.Bd.any()):
-            rows = [("tau", "the log shows no delay")]
+        tau = in_words(plant.tau) + (f" ± {in_words(errors.tau, 2)}" if errors.tau.any() else ", as given")
+        rows = [("tau", tau if plant.Ad.any() or plant.Bd.any() else "the log shows no delay")]
         for name in "A", "B", "Ad", "Bd":
             if getattr(plant, name).any():
                 rows += [(name, in_words(getattr(plant, name))), ("  ±", in_words(getattr(errors, name), 2))]
-        return [
-            *rows,
+        rows += [
             ("operating point", f"x = {in_words(plant.x_op)}, u = {in_words(plant.u_op)}"),
             ("input", "held between samples" if self.hold else "continuous between samples"),
             ("disturbance", "found, and instrumented against" if self.disturbed else "none found"),
-            (
-                "residual",
-                f"{in_words(self.residual, 2)} of the derivatives; {float(self.misfit):.1%} unexplained",
-            ),
-            (
-                "simulation error",
-                f"{in_words(self.simulation_error, 3)} rms" if self.result.ok else self.result.message,
-            ),
+            ("residual", f"{in_words(self.residual, 2)} of the derivatives"),
+            ("unexplained", f"{float(self.misfit):.1%}"),
         ]
+        if not self.result.ok:
+            return [*rows, ("refused", self.result.message)]
+        return [*rows, ("simulation error", f"{in_words(self.simulation_error, 3)} rms")]
 
 
 def identify(
@@ -136,8 +127,8 @@ def identify(
         allowed = allowed & ~STRUCTURES[:, GIVEN if searched else GIVEN + 1].any(1)
         if delayed_input:
             allowed = allowed & STRUCTURES[:, GIVEN:, 1].any(1)
-        given = ends / record.units.span if len(ends) > 1 else np.ones(1)
-        return record, survey(record, given, allowed, open_loop, search="always" if searched else "never")
+        search = "always" if searched else "never"
+        return record, survey(record, ends / record.units.span, allowed, open_loop, search=search)
 
     record, found = look(ends[-1:] if searched else ends)
     if searched and not is_traced(found) and found.model.mask[-1].any() and found.model.lags[-1] < 0.4:
@@ -145,16 +136,15 @@ def identify(
         record, found = look(np.array([2 * found.model.lags[-1] * record.units.span]))
     lags = (0, len(found.model.lags) - 1) if searched else tuple(range(len(ends) + 1))
     delayed = bool(is_traced(found) or found.model.mask[1:, record.n :].any()) and delayed_input is not False
-    branches = [
+    quiet, instrumented = (
         functools.partial(_fit, record, found, setpoint, searched, lags, delayed, flag)
         for flag in (False, True)
-    ]
-    fit = (
-        jax.lax.cond(found.disturbed, *branches[::-1])
-        if is_traced(found)
-        else branches[int(found.disturbed)]()
     )
-    fit = Fit(*fit, runs)
+    if is_traced(found):
+        fit = only_if(found.disturbed, instrumented, quiet())
+    else:
+        fit = instrumented() if found.disturbed else quiet()
+    fit = dataclasses.replace(fit, runs=runs)
     return fit.result.raise_if_failed(fit) if throw else fit
 
 
@@ -167,7 +157,7 @@ def _fit(
     lags: tuple[int, ...],
     delayed_input: bool,
     disturbed: bool,
-) -> tuple[Any, ...]:
+) -> Fit:
     windows = Windows.instrumented(record, found.open_loop) if disturbed else Windows.quiet(record)
     model, errors, lag_error = pruned(record, windows, found.model, searched)
     units, used, delayed = record.units, np.array(lags), model.mask[-1].any()
@@ -184,6 +174,6 @@ def _fit(
         (searched & vague, LearnStatus.DELAY_NOT_FOUND),
         (~held, LearnStatus.NO_EQUILIBRIUM),
     )
-    errors = StandardErrors(spread.A, spread.B, spread.Ad, spread.Bd, spread.tau)
+    standard = StandardErrors(spread.A, spread.B, spread.Ad, spread.Bd, spread.tau)
     residual = jnp.sqrt(model.regression.residual / model.regression.signal)
-    return plant, errors, model.hold, found.disturbed, residual, found.misfit, result
+    return Fit(plant, standard, model.hold, found.disturbed, residual, found.misfit, result, [])

@@ -7,6 +7,7 @@ from typing import Any
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from ..results import Result, is_traced
@@ -38,7 +39,7 @@ class Integrals(eqx.Module):
     units: Units
     rate: Float[Array, ""]
     refusal: Int[Array, ""]
-    given: Bool[Array, " chosen"]
+    given: Bool[Array | np.ndarray, " chosen"]
     settings: Settings
     names: tuple[Any, Any] | None = eqx.field(static=True, default=None)
 
@@ -130,7 +131,7 @@ def _quiet_integrals(plan: Plan) -> Integrals:
     products = window_products(record, windows, taps, layout, found, features, settings) if paper else None
     failures = excitation.unusable(record, found)
     if settings.safeguards.verify:
-        failures += [(found.sinusoid, LearnStatus.ONE_SINUSOID)]
+        failures += [(found.inputs.sinusoid, LearnStatus.ONE_SINUSOID)]
         failures += excitation.unconvincing(found)
     refusal = Result.first(*failures).code
     return Integrals(

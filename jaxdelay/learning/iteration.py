@@ -113,7 +113,7 @@ def _design(
     return Design(
         lifting.controller(K, x_op=x_op, u_op=u_op, plant=plant),
         Value(P, lifting, x_op),
-        Iterates(Ks, Ps, solved.iteration.count, lifting, x_op, u_op),
+        Iterates(Ks, Ps, solved.iteration.length, lifting, x_op, u_op),
         _result(problem, solved, held),
         LearnReport.of(problem, solved, plant),
     )
@@ -134,7 +134,7 @@ def _result(problem: methods.Problem, solved: methods.Solution, held: Array) -> 
     integrals, judge, run = problem.integrals, problem.judge, solved.iteration
     verify = integrals.settings.safeguards.verify
     unstable_start = (
-        ~run.evaluated & (run.count == 1) & (problem.first is not None) & (integrals.products is None)
+        ~run.evaluated & (run.length == 1) & (problem.first is not None) & (integrals.products is None)
     )
     if verify and problem.first is not None:
         start = regret(*jax.lax.stop_gradient((judge, problem.first @ problem.embedding)))

@@ -23,7 +23,7 @@ def search_lag(
     """
     fixed, structures = jax.lax.stop_gradient((record, windows, lags)), jnp.asarray(np.flatnonzero(SEARCHED))
 
-    def refine(job: tuple[Array, Array]) -> tuple[Array, Array]:
+    def refine(job: tuple[Array, Array]) -> tuple[Any, Array]:
         structure, start = job
         low, high = jnp.maximum(start - _SPACING, _SPACING / 2), jnp.minimum(start + _SPACING, 1)
 

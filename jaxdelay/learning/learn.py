@@ -76,9 +76,11 @@ def learn(
     design = solve(plan)
     if method == "paper" and basis_size is None and not is_traced(design):
         # Algorithm 1's unknowns grow so fast with the size that a smaller one often does better.
-        sizes = range(1, plan.layout.lifting.size)
-        smaller = [solve(plan._replace(layout=plan.layout.resized(size))) for size in sizes]
-        design = min(
-            [*smaller, design], key=lambda d: (not d.result.ok, np.nan_to_num(d.report.kick, nan=np.inf))
-        )
+        smaller = [plan.layout.resized(size) for size in range(1, plan.layout.lifting.size)]
+        design = min([*(solve(plan._replace(layout=layout)) for layout in smaller), design], key=_rank)
     return design.result.raise_if_failed(design) if throw else design
+
+
+def _rank(design: Any) -> tuple[bool, float]:
+    """Accepted designs first, and among them the nearest to the point-delay model's optimum."""
+    return not design.result.ok, np.nan_to_num(design.report.kick, nan=np.inf)

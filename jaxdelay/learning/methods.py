@@ -73,15 +73,11 @@ def paired(problem: Problem) -> Solution:
         rung, _, *best = carry
         run, judged = attempt(rung)
         old = best[2]
-        better = (
-            (rung == 0)
-            | (judged.safe & ~old.safe)
-            | ((judged.safe == old.safe) & (judged.excess < old.excess))
-        )
+        better = (rung == 0) | jnp.where(judged.safe == old.safe, judged.excess < old.excess, judged.safe)
         best = jax.tree.map(lambda new, old: jnp.where(better, new, old), [rung, run, judged], best)
         return rung + 1, judged.safe & judged.consistent, *best
 
-    start = 0, False, 0, *jax.tree.map(jnp.zeros_like, jax.eval_shape(attempt, 0))
+    start: Any = (0, False, 0, *jax.tree.map(jnp.zeros_like, jax.eval_shape(attempt, 0)))
     _, _, rung, run, judged = jax.lax.while_loop(lambda c: (c[0] < len(floors)) & ~c[1], climb, start)
     dynamics, directions = paired_fit(integrals.features, layout.active, prior, floors[rung])
     K, P = _optimum(*_with_integrators(dynamics, np.eye(len(prior)), problem.lifting), W, R, run)
@@ -106,7 +102,7 @@ def paired_unfilled(problem: Problem) -> Solution:
 
 
 def paper(problem: Problem) -> Solution:
-    """Algorithm 1. Without a first gain it starts from the point-delay model's, which its limit does not depend on."""
+    """Algorithm 1. Without a first gain it starts from the model's; its limit does not depend on that."""
     products, R = problem.integrals.products, problem.judge.R
     assert products is not None
     T, back, kept = products.subspace
@@ -122,7 +118,7 @@ def paper(problem: Problem) -> Solution:
     residual = bellman_least_squares(*fixed, run.K[-1])[2]
     K, P, run = _lifted(T, *fixed_point(products, W, R, run.K[-1], run.P[-1]), run, first)
     r = kept.sum()
-    full_rank = (products.count >= r * (r + 1) / 2 + len(R) * r) & (r > 0) & run.evaluated
+    full_rank = (products.equations >= r * (r + 1) / 2 + len(R) * r) & (r > 0) & run.evaluated
     return Solution(K, P, run, problem.verdict(K), r + len(R), residual, full_rank)
 
 

@@ -30,7 +30,7 @@ class Plan(NamedTuple):
     found: Survey
     layout: Layout
     width: Float[Array, ""] | None
-    given: Bool[Array, " chosen"]
+    given: Bool[Array | np.ndarray, " chosen"]
     settings: Settings
 
 
@@ -93,7 +93,7 @@ def make_plan(
     )
 
 
-def distinct_delays(tau: Any) -> Float[Array, " delays"]:
+def distinct_delays(tau: Any) -> Any:
     """The positive delays in increasing order, or a single zero. Traced ones must be distinct already."""
     ends = checks.delays(tau)
     if is_traced(ends):

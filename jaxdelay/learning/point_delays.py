@@ -28,7 +28,7 @@ _TERMS: list[tuple[tuple[int, ...], tuple[int, ...]]] = [
 # Indexed by structure, lag (NOW, GIVEN, FREE) and kind of channel (state, input).
 STRUCTURES = np.array([[(k in (NOW, *x), k in u) for k in range(3)] for x, u in _TERMS] * 2)
 HELD = np.repeat([False, True], len(_TERMS))
-SEARCHED = STRUCTURES[:, FREE].any(1)
+SEARCHED = np.asarray(STRUCTURES[:, FREE].any(1))
 # A structure with more terms than one delay needs can mimic a delay that it does not have.
 PLAIN = STRUCTURES.sum((1, 2)) - STRUCTURES[:, NOW + 1 :, 0].any(1) * STRUCTURES[:, NOW, 1] <= 2
 
@@ -65,7 +65,7 @@ class Model(NamedTuple):
     variance: Float[Array, " n"]  # of the residual's mean, so that theta's covariance is this over the Gram
     bias: Float[Array, " n"]  # the residual's variance that neither noise nor a disturbance explains
     fits: Bool[Array, ""]
-    count: Float[Array, ""]
+    windows: Float[Array, ""]
     independent: Float[Array, ""]
 
     @property
@@ -157,7 +157,7 @@ def assess(record: Record, windows: Windows, sums: Moments, lags: Array, structu
         variance,
         bias,
         fits,
-        sums.count,
+        sums.windows,
         sums.independent,
     )
 

@@ -7,11 +7,11 @@ import numpy as np
 from jaxtyping import Array, Bool, Float
 
 from .algebra import masked, principal_directions, solve
-from .features import Features, Layout, evaluate
+from .features import Features, Layout, evaluate, quadrature_rule
 from .options import Settings
 from .record import Record
 from .survey import Survey
-from .windows import Taps, Windows, over_windows, quadrature_rule
+from .windows import Taps, Windows, over_windows
 
 MOST_DIRECTIONS = 64
 # A window of Algorithm 1 spans at most this many steps between filtered samples, and one starts every
@@ -38,7 +38,7 @@ class Products(NamedTuple):
     values: Float[Array, "q q+mr"]
     leftover: Float[Array, "q+mr q+mr"]
     total: Float[Array, "q+mr q+mr"]  # y'y
-    count: Float[Array, ""]
+    equations: Float[Array, ""]
 
 
 def excited_subspace(layout: Layout, features: Features, noise_floor: float) -> Subspace:

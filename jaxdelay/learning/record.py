@@ -132,7 +132,7 @@ def _spline_filter(ys: Float[Array, "channels samples"], factor: int) -> Float[A
     if factor == 1 or count < 4:
         return ys if factor == 1 else ys[:, :0]
     phases = ys[:, : count * factor].reshape(len(ys), count, factor) @ _spline(factor)
-    return sum(phases[:, k : count - 3 + k, k] for k in range(4))
+    return phases[:, :-3, 0] + phases[:, 1:-2, 1] + phases[:, 2:-1, 2] + phases[:, 3:, 3]
 
 
 @functools.cache
@@ -157,7 +157,8 @@ def _joined(parts: list[tuple[Any, Any]]) -> tuple[Float[Array, "n+2m length"], 
 def _noise(stretches: list[Stretch]) -> Float[Array, " n"]:
     """Each state's noise variance, from sixth differences, in which a smooth signal vanishes."""
     hop = 1 + sum(len(one.xs) for one in stretches) // 2000
-    squares, count = 0.0, 0
+    squares: Any = 0.0
+    count = 0
     for xs, *_ in stretches:
         xp = checks.namespace(xs)
         shifted = xp.stack([xs[k : len(xs) - 6 + k : hop].T for k in range(7)], axis=1)

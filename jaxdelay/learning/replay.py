@@ -1,5 +1,7 @@
 """Simulating a fitted plant on its log."""
 
+from typing import Any
+
 import numpy as np
 
 from ..analysis.roots import spectral_abscissa
@@ -27,10 +29,10 @@ def replay(plant: DelaySystem, run: Trajectory, hold: bool) -> list[tuple[Trajec
         plant.A, plant.B if plant.m else None, tau=tau, Ad=plant.Ad, x_op=plant.x_op, u_op=plant.u_op
     )
     pushes = [Signal(ts + lag, (us - plant.u_op) @ Bd.T, hold) for lag, Bd in zip(tau, plant.Bd, strict=True)]
-    drive = {"u": Signal(ts, us, hold)} if plant.m else {}
+    drive: dict[str, Any] = {"u": Signal(ts, us, hold)} if plant.m else {}
     if plant.delayed_input:
         drive["disturbance"] = pushes[0] if len(pushes) == 1 else lambda t: sum(push(t) for push in pushes)
-    pairs = []
+    pairs: list[tuple[Trajectory, Trajectory]] = []
     for rows in np.split(np.arange(len(ts)), np.flatnonzero(np.diff(ts) > longest_step) + 1):
         rows = rows[ts[rows] >= ts[rows[0]] + tau.max()]
         length = max(np.searchsorted(ts[rows], ts[rows[:1]] + horizon).max(initial=0), 2)

@@ -50,7 +50,7 @@ class LearnReport(Report):
     chance: Array
     bias: Array
     evidence: tuple[Judge, Model, Array, Array, Array] = eqx.field(repr=False)
-    given: Array = eqx.field(repr=False)
+    given: Array | np.ndarray = eqx.field(repr=False)
     settings: Settings = eqx.field(repr=False)
 
     @classmethod
@@ -65,13 +65,13 @@ class LearnReport(Report):
             found.model.hold,
             found.disturbed,
             integrals.features.width * units.span,
-            found.model.count,
+            found.model.windows,
             solved.directions,
             layout.selection.any(1).sum() + plant.m,
             excitation.significance(found).min(),
             found.misfit,
             solved.residual,
-            solved.iteration.count - 1,
+            solved.iteration.length - 1,
             *solved.verdict,
             jax.lax.stop_gradient(evidence),
             integrals.given,

@@ -46,8 +46,8 @@ def as_runs(data: Any) -> list[Trajectory]:
 
 def even_stretches(runs: list[Trajectory], span: Any) -> tuple[list[Stretch], Any, Any]:
     """The runs' stretches between gaps, their common interval, and whether traced stamps were uneven."""
-    intervals = [(run.ts[-1] - run.ts[0]) / max(len(run.ts) - 1, 1) for run in runs]
-    dt, uneven = intervals[0], False
+    dt: Any = (runs[0].ts[-1] - runs[0].ts[0]) / max(len(runs[0].ts) - 1, 1)
+    uneven = False
     for run in runs:
         uneven = uneven | ~_on_clock(run.ts, dt)
     if is_traced(uneven) or not uneven:
@@ -73,7 +73,7 @@ def _on_clock(ts: Float[Array, " samples"], dt: Any) -> Any:
 
 
 def _between_gaps(run: Trajectory, span: float) -> list[tuple[np.ndarray, Float[Array, "samples channels"]]]:
-    """Times from zero and samples of [x, u], with repeated stamps averaged, for each stretch without a gap."""
+    """Times from zero and samples of [x, u], repeated stamps averaged, for each stretch without a gap."""
     xp = checks.namespace(run)
     ts, ys = np.asarray(run.ts) - float(run.ts[0]), xp.hstack([run.xs, run.us])
     steps = np.diff(ts)

@@ -88,6 +88,6 @@ class LearnStatus(Status):
     )
     NO_EQUILIBRIUM = (
         16,
-        "No constant input holds the plant that the log shows at this setpoint. Choose one at which the plant "
+        "No constant input holds the plant that the log shows at this setpoint. Choose one at which it "
         "can rest (a velocity must be zero, for example), or leave setpoint out.",
     )

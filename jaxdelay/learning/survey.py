@@ -15,7 +15,7 @@ from ..trajectory import Trajectory
 from .lag_search import search_lag
 from .point_delays import HELD, NOW, PLAIN, SEARCHED, STRUCTURES, Model, best_model
 from .record import Record
-from .residuals import high_band, slow_misfit
+from .residuals import Inputs, high_band, slow_misfit
 from .windows import Windows
 
 T = TypeVar("T")
@@ -29,7 +29,7 @@ class Survey(NamedTuple):
     open_loop: Bool[Array, ""]
     width: Float[Array, ""]  # of the quiet windows
     misfit: Float[Array, ""]  # the share of a derivative that is neither explained, noise nor a disturbance
-    sinusoid: Bool[Array, ""]  # whether an input is a single sinusoid
+    inputs: Inputs
     settled: Bool[Array, ""]  # whether another lag could add nothing
 
 
@@ -48,7 +48,7 @@ def allowed_structures(runs: list[Trajectory], record: Record, delayed_input: bo
     """The structures that agree with what the user said of the input."""
     said = {run.hold for run in runs} - {None}
     allowed = (
-        HELD == said.pop() if len(said) == 1 else HELD | ~checks.namespace(record.steps).asarray(record.steps)
+        said.pop() == HELD if len(said) == 1 else HELD | ~checks.namespace(record.steps).asarray(record.steps)
     )
     if delayed_input is False or not record.m:
         allowed = allowed & ~STRUCTURES[:, NOW + 1 :, 1].any(1)
@@ -57,17 +57,17 @@ def allowed_structures(runs: list[Trajectory], record: Record, delayed_input: bo
 
 def survey(
     record: Record,
-    given: Array,
+    given: Any,
     allowed: Any,
     open_loop: bool | None,
     *,
     instruments: bool = True,
     search: str = "if needed",
 ) -> Survey:
-    """Survey a record with these delays, in spans. The free lag is sought "always", "never" or "if needed"."""
+    """Survey a record with these delays, in spans. `search` is "always", "never" or "if needed"."""
     xp = checks.namespace(given)
     lags = xp.concatenate([np.zeros(1), given, np.ones(1)])
-    open_loop = record.steps if open_loop is None else np.bool_(open_loop)
+    without_feedback = record.steps if open_loop is None else np.bool_(open_loop)
 
     def explain(fit: Callable[..., Survey], find: Callable[..., Any], known: Any) -> Survey:
         def with_free_lag() -> Survey:
@@ -79,9 +79,9 @@ def survey(
         unsettled = checks.namespace(first.settled).logical_not(first.settled)
         return first if search == "never" else only_if(unsettled, with_free_lag, first)
 
-    quiet = explain(_quiet_fit, _quiet_search, open_loop)
+    quiet = explain(_quiet_fit, _quiet_search, without_feedback)
     if not instruments:
-        return quiet._replace(disturbed=np.False_)
+        return quiet._replace(disturbed=jnp.array(False))
     return only_if(quiet.disturbed, lambda: explain(_instrumented_fit, _instrumented_search, quiet), quiet)
 
 
@@ -89,14 +89,16 @@ def survey(
 def _quiet_fit(record: Record, lags: Array, allowed: Array, open_loop: Array) -> Survey:
     windows = Windows.quiet(record)
     model = best_model(record, windows, lags, allowed)
-    fit, (intensity, sinusoid) = model.regression, high_band(record, model, windows.width)
+    fit, (intensity, inputs) = model.regression, high_band(record, model, windows.width)
     white = intensity * (windows.taps(record, lags[:1])[0] ** 2).sum()
-    disturbed = (white > 0.2 * fit.residual + 1e-4 * fit.signal).any()
+    # Within a window a disturbance moves the state, which biases its rate. Feedback spreads the bias.
+    biased = intensity * record.cell / (2 * record.rates) > jnp.where(open_loop, 0.05, 0.003)
+    disturbed = ((white > 0.2 * fit.residual) & biased).any()
     model = model._replace(bias=jnp.maximum(model.bias - 1.5 * white, 0))
     slow = slow_misfit(record, model, windows.width, intensity)
     settled = model.fits & jnp.asarray(PLAIN)[model.structure] & (slow < 0.01)
     return Survey(
-        model, disturbed, open_loop, windows.width, jnp.maximum(_misfit(model), slow), sinusoid, settled
+        model, disturbed, open_loop, windows.width, jnp.maximum(_misfit(model), slow), inputs, settled
     )
 
 

@@ -41,7 +41,7 @@ class Judge(NamedTuple):
 
 
 class Verdict(NamedTuple):
-    """How a gain does. `chance` and `bias` are the loop's uncertainty as shares of its distance from instability."""
+    """How a gain does. `chance` and `bias` are the loop's uncertainty over its distance from instability."""
 
     kick: Float[Array, ""]  # J/J* - 1 on the model after a kick
     excess: Float[Array, ""]  # the larger of that and its value from constant histories
@@ -55,7 +55,7 @@ class Verdict(NamedTuple):
     @property
     def consistent(self) -> Bool[Array, ""]:
         """Whether the gain is as near the model's optimum as the model is likely to be to the truth."""
-        return self.excess < 1e-7 + jnp.minimum(self.chance**2 + self.bias**2, 0.02)
+        return self.excess < 1e-7 + jnp.minimum(self.chance**2 / 4 + self.bias**2, 0.02)
 
 
 def lifted_model(
@@ -72,8 +72,10 @@ def appoint(
 ) -> Judge:
     """The judge of gains on `layout`."""
     own, n = layout.lifting, layout.lifting.n
-    bases = (Legendre(b.ends, max(b.size, _LEAST_SIZE) * bool(b.size)) for b in (own.x_basis, own.u_basis))
-    lifting = Lifting(*bases, n, own.m, integral)
+    x_basis, u_basis = (
+        Legendre(b.ends, max(b.size, _LEAST_SIZE) * bool(b.size)) for b in (own.x_basis, own.u_basis)
+    )
+    lifting = Lifting(x_basis, u_basis, n, own.m, integral)
     x_size, u_size = (jnp.maximum(size, _LEAST_SIZE) * (size > 0) for size in (layout.x_size, layout.u_size))
     F, G = lifted_model(model, lifting, (x_size, u_size))
     improve = solve(R, G.T)

@@ -4,7 +4,6 @@ Each integral that the learners need is one column of taps applied to a patch of
 function shifts the window instead of the data, so no delay need be a multiple of the sampling interval.
 """
 
-import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -85,7 +84,8 @@ def over_windows(
 ) -> Any:
     """The sum of `summand(integrals, valid)` over chunks of windows. No valid window spans a gap.
 
-    With `hold` the channels are [x, u], with u read as held or not. Each chunk also gets the first `overlap` windows of the next. `thin` takes a spread sample of a long log.
+    With `hold` the channels are [x, u], with u read as held or not. Each chunk also gets the first
+    `overlap` windows of the next. `thin` takes a spread sample of a long log.
     """
     stride, size, length = windows.stride, 64 // windows.scale + 2 * overlap, len(record.stretch)
     reach = jnp.floor((1 + windows.room + windows.width) / record.cell - 1e-6).astype(int)
@@ -112,14 +112,15 @@ def over_windows(
 class Moments(NamedTuple):
     """Means and covariances, over the windows, of each feature of each channel.
 
-    The entries run over the features, and over the channels within each. `gram` is the part of `covariance` that the instruments predict, or all of it without them.
+    The entries run over the features, and over the channels within each. `gram` is the part of `covariance`
+    that the instruments predict, or all of it without them.
     """
 
     mean: Float[Array, "features channels"]
     covariance: Float[Array, "entries entries"]
     gram: Float[Array, "entries entries"]
     noise: Float[Array, "features features"]  # the covariance that white cells of unit variance would give
-    count: Float[Array, ""]
+    windows: Float[Array, ""]
     independent: Float[Array, ""]  # how many independent windows those are worth
     instruments: Float[Array, ""]
 
@@ -165,7 +166,7 @@ def moments(record: Record, windows: Windows, taps: Taps, *, hold: Any = None, t
 def _instruments(
     record: Record, windows: Windows, channels: int
 ) -> tuple[Taps, Float[Array, " features_by_channels"]]:
-    """Taps that see only what came before a window, then some that see the window, and which channels use them."""
+    """Taps that see only what precedes a window, then some that see it, and which channels use each."""
     nodes, weights = gauss(64)
     lags = jnp.concatenate([np.array([0.0, 1.0]), 1 - nodes])
     mixing = jax.scipy.linalg.block_diag(np.eye(2), weights[:, None] * legendre(nodes, 8))
@@ -174,18 +175,6 @@ def _instruments(
     past = jnp.hstack([values @ mixing, slopes[:, :2], *earlier])
     present = windows.taps(record, lags)[0] @ mixing
     index = np.arange(channels)
-    early, own = index < record.n + record.m, (index >= channels - record.m) * windows.own_inputs
-    chosen = [np.tile(early, past.shape[1]), jnp.tile(own, present.shape[1])]
-    return jnp.hstack([past, present]), jnp.concatenate(chosen).astype(float)
-
-
-@functools.cache
-def quadrature_rule(name: str, count: int) -> tuple[np.ndarray, np.ndarray]:
-    """About `count` nodes on 0 <= s <= 1, and their weights."""
-    if name == "gauss":
-        return gauss(count)
-    if name == "midpoint":
-        return (np.arange(count) + 0.5) / count, np.full(count, 1 / count)
-    inner = {"trapezoid": [2.0, 2.0], "simpson": [4.0, 2.0]}[name]
-    weights = np.r_[1, np.tile(inner, count // 2)[:-1], 1]
-    return np.linspace(0, 1, len(weights)), weights / weights.sum()
+    early, own = index < record.n + record.m, (index >= channels - record.m) & jnp.asarray(windows.own_inputs)
+    chosen = jnp.append(np.tile(early, past.shape[1]), jnp.tile(own, present.shape[1]))
+    return jnp.hstack([past, present]), chosen.astype(float)

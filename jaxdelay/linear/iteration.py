@@ -16,11 +16,11 @@ MOST_ITERATES = 48
 
 
 class Iteration(NamedTuple):
-    """Each gain and its value. Rows from `count` on repeat the last."""
+    """Each gain and its value. Rows from `length` on repeat the last."""
 
     K: Float[Array, "rows m d"]
     P: Float[Array, "rows d d"]
-    count: Int[Array, ""]
+    length: Int[Array, ""]
     evaluated: Bool[Array, ""]
     converged: Bool[Array, ""]
 
@@ -35,11 +35,11 @@ def iterate(step: Step, K: Gain, delta: Any) -> Iteration:
         return Iteration(Ks.at[i].set(K), Ps.at[i].set(P), i + 1, evaluated, converged), better
 
     def going(carry: tuple[Iteration, Gain]) -> Bool[Array, ""]:
-        return (carry[0].count < MOST_ITERATES) & carry[0].evaluated & ~carry[0].converged
+        return (carry[0].length < MOST_ITERATES) & carry[0].evaluated & ~carry[0].converged
 
     m, d = K.shape
     gains, values = jnp.zeros((MOST_ITERATES, m, d)), jnp.zeros((MOST_ITERATES, d, d))
     start = Iteration(gains, values, jnp.array(0), jnp.array(True), jnp.array(False))
     done, _ = jax.lax.while_loop(going, advance, (start, K))
-    kept = jnp.minimum(np.arange(MOST_ITERATES), done.count - 1)
+    kept = jnp.minimum(np.arange(MOST_ITERATES), done.length - 1)
     return done._replace(K=done.K[kept], P=done.P[kept])

@@ -61,7 +61,7 @@ def test_the_table_holds_the_taps_exactly_and_its_names_are_no_formulas(controll
 @pytest.mark.parametrize("out", ["loop.json", "link.c"])
 def test_the_controller_is_never_written_over(out, tmp_path):
     (tmp_path / "link.c").symlink_to("loop.json")
-    with pytest.raises(jd.JaxdelayError, match="controller itself"):
+    with pytest.raises(jd.JaxdelayError, match="would replace"):
         run(f"loop.json --dt 0.1 --out {out}")
     assert jd.load("loop.json").K0 == 1
 

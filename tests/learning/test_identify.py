@@ -37,16 +37,16 @@ def test_the_rig_log_gives_its_delay_and_only_the_true_terms():
 
 def test_a_disturbance_under_feedback_does_not_bias_the_controller():
     def shaken(seed):
-        pushes = 7.5 * np.random.default_rng(seed).normal(size=(4001, 1))
+        pushes = 7.5 * np.random.default_rng(seed).normal(size=(6001, 1))
         return noisy(
-            probe(CHATTER.plant, dt=0.01, duration=40, seed=seed, gain=CHATTER.initial, disturbance=pushes),
+            probe(CHATTER.plant, dt=0.01, duration=60, seed=seed, gain=CHATTER.initial, disturbance=pushes),
             0.03,
         )
 
     fit = jd.identify(shaken(0), 1.3)
     assert fit.disturbed
-    assert excess(designed(fit), CHATTER) < 1e-2
-    assert excess(jd.learn(shaken(0), 1.3, 100, 1), CHATTER) < 1.5e-2
+    assert excess(designed(fit), CHATTER) < 5e-3
+    assert excess(jd.learn(shaken(0), 1.3, 100, 1), CHATTER) < 1e-2
 
 
 def heater(name):

@@ -42,7 +42,7 @@ def test_a_mode_out_of_reach_is_named():
         np.c_[probe(jd.DelaySystem(-1, 1, tau=1.3, Ad=0.5)).xs, np.exp(0.1 * ts)],
         probe(jd.DelaySystem(-1, 1, tau=1.3, Ad=0.5)).us,
     )
-    with pytest.raises(jd.JaxdelayError, match="cannot be stabilised|too uncertain"):
+    with pytest.raises(jd.JaxdelayError, match=r"cannot be stabilised|too uncertain"):
         jd.learn(log, 1.3, 100, 1, basis_size=8)
 
 

@@ -33,5 +33,5 @@ def test_gradients_in_the_data_and_the_weights_match_finite_differences(method):
     direction, h = np.c_[np.sin(3 * LOG.ts), 0.1 * LOG.xs[:, 0]] / 100, 1e-3
     in_data, in_weight = jax.grad(gain, (0, 1))(LOG.xs, 1.0)
     difference = (gain(LOG.xs + h * direction, 1.0) - gain(LOG.xs - h * direction, 1.0)) / (2 * h)
-    assert np.vdot(in_data, direction) == pytest.approx(difference, rel=1e-5)
-    assert in_weight == pytest.approx((gain(LOG.xs, 1 + 1e-4) - gain(LOG.xs, 1 - 1e-4)) / 2e-4, rel=1e-5)
+    assert np.vdot(in_data, direction) == pytest.approx(float(difference), rel=1e-5)
+    assert in_weight == pytest.approx(float(gain(LOG.xs, 1 + 1e-4) - gain(LOG.xs, 1 - 1e-4)) / 2e-4, rel=1e-5)

@@ -18,6 +18,10 @@ def regression(seed):
     return jnp.linalg.solve(x.T @ x, x.T @ jnp.sin(x[:, 0]))
 
 
+def peak_megabytes():
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (1e6 if sys.platform == "darwin" else 1e3)
+
+
 def main():
     seeds = np.arange(2000)
     batched, single = jax.jit(jax.vmap(regression)), jax.jit(regression)
@@ -31,8 +35,7 @@ def main():
         seconds = once(
             lambda cells=cells: jd.sweep(regression, {"seed": np.arange(cells)}, progress=False).values
         )
-        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (1e6 if sys.platform == "darwin" else 1e3)
-        growth.append({"cells": cells, "s": seconds, "peak MB of the process": peak})
+        growth.append({"cells": cells, "s": seconds, "peak MB of the process": peak_megabytes()})
     show(growth)
     show([{"2,000 cells by": name, "warm s": warm(way)} for name, way in ways.items()])
 

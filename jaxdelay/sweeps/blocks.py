@@ -1,5 +1,6 @@
 """How many cells run together, judged by the operations of one cell and by the machine."""
 
+import functools
 import math
 import os
 from collections.abc import Iterator
@@ -39,8 +40,7 @@ def default_block(jaxpr: Any, cells: int) -> int:
     XLA orders a sum by the shapes around it. So that a cell's bits are the same everywhere, the block depends
     on the function and the grid, but not on the number of cores, devices or hosts.
     """
-    shapes = [getattr(var.aval, "shape", ()) for step in _steps(jaxpr) for var in step.outvars]
-    largest = 8 * max([1, *map(math.prod, shapes)])
+    largest = 8 * _operations(jaxpr)[0]
     if _on_cpu():
         return power_of_two(min(CPU_BLOCK, CPU_ARRAY_BYTES // largest, cells // CPU_BLOCKS))
     return power_of_two(min(DEVICE_BLOCK, DEVICE_ARRAY_BYTES // largest))
@@ -63,10 +63,7 @@ def may_deadlock(jaxpr: Any, lanes: int) -> bool:
     """
     if not _on_cpu() or jax.__version_info__ >= (0, 12):
         return False
-    shapes = (
-        var.aval.shape for step in _steps(jaxpr) if step.primitive.name in LAPACK for var in step.invars
-    )
-    batches = ((lanes * math.prod(shape[:-2]), max(shape[-2:])) for shape in shapes)
+    batches = ((lanes * math.prod(shape[:-2]), max(shape[-2:])) for shape in _operations(jaxpr)[1])
     return any(batch > 1 and batch * size**3 > UNSPLIT_WORK for batch, size in batches)
 
 
@@ -80,6 +77,15 @@ def cores() -> int:
 
 def _on_cpu() -> bool:
     return jax.default_backend() == "cpu"
+
+
+@functools.lru_cache(maxsize=128)
+def _operations(jaxpr: Any) -> tuple[int, set[tuple[int, ...]]]:
+    """The size of the largest array, and the shapes that LAPACK gets. A large program is slow to walk."""
+    steps = list(_steps(jaxpr))
+    sizes = [math.prod(getattr(var.aval, "shape", ())) for step in steps for var in step.outvars]
+    factorised = {var.aval.shape for step in steps if step.primitive.name in LAPACK for var in step.invars}
+    return max([1, *sizes]), factorised
 
 
 def _steps(jaxpr: Any) -> Iterator[Any]:

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 from jaxtyping import Int
+from threadpoolctl import threadpool_limits
 from tqdm import tqdm
 
 from .. import checks
@@ -145,10 +146,12 @@ def _run(
         return len(cells), evaluate(cells, lanes) if len(lanes) else []
 
     workers = calls if batch_size is None else max(min(calls, batch_size // size), 1)
-    for count, outcomes in _in_threads(chunk, range(0, len(mine), size), workers):
-        for outcome in outcomes:
-            ledger.record(*outcome)
-        bar.update(hosts * count)
+    # The blocks fill the cores already, and LAPACK's own threads would spin against them.
+    with threadpool_limits(1, "blas"):
+        for count, outcomes in _in_threads(chunk, range(0, len(mine), size), workers):
+            for outcome in outcomes:
+                ledger.record(*outcome)
+            bar.update(hosts * count)
     return mine
 
 

@@ -1,24 +1,28 @@
 """Learning over a grid of basis sizes, noise levels and noise seeds."""
 
-import dataclasses
 import inspect
 from collections.abc import Sequence
 from typing import Any
 
 import equinox as eqx
 import jax
+import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array
+from jaxtyping import Array, Float, Int
 
 from .. import checks
-from ..learning.integrals import build
+from ..learning.integrals import Integrals, build
 from ..learning.iteration import policy_iteration
-from ..learning.plan import make_plan
+from ..learning.plan import Plan, make_plan
 from ..learning.resampling import as_runs
+from ..linear.controller import Controller, require_fit
 from ..linear.cost import excess
-from ..linear.plant import DelaySystem
-from ..results import JaxdelayError
+from ..linear.design import Design
+from ..linear.lqr import lqr
+from ..linear.plant import DelaySystem, require_plant
+from ..results import JaxdelayError, is_traced
 from ..trajectory import Trajectory
+from .axes import MAX_CELLS
 from .grid import sweep
 from .result import SweepResult
 
@@ -38,8 +42,9 @@ def sweep_learning(
     """`learn` for every basis size, noise level and noise seed, with one compilation.
 
     Args:
-        noise: Standard deviations of the white noise added to the states. Run k of `data` gets, for the seed
-            s, `jax.random.normal(jax.random.fold_in(jax.random.key(s), k), xs.shape)` times that.
+        noise: Standard deviations of the white noise added to the states, each a number or a row with one for
+            each state. For the seed s, run k of `data` gets that times
+            `jax.random.normal(jax.random.fold_in(jax.random.key(s), k), xs.shape)`.
         seeds: How many seeds, counted from zero.
         plant: The true plant, on which each controller is judged.
         options: Those of `integrals`, `policy_iteration` and `sweep`. `delayed_input` is decided once, on the
@@ -49,86 +54,101 @@ def sweep_learning(
         `values` holds "K0", the Legendre weights "K1" and "Ku" (padded with zeros to the largest size) and
         "result". With a plant it also holds J/J* - 1 as "kick" and "constant", and their larger as "excess".
     """
-    sizes = np.array(
-        [checks.count("Each basis size", size, 48) for size in np.atleast_1d(basis_sizes).tolist()]
-    )
-    noise = np.atleast_1d(checks.real_array("noise", noise))
-    if not len(sizes) or (noise < 0).any():
-        raise JaxdelayError("sweep_learning needs at least one basis size, and no negative noise.")
-    axes = {"noise": noise, "seed": np.arange(checks.count("seeds", seeds, 10**7))}
-    options.pop("throw", None)
-    planning, solving, sweeping = (
-        _take(options, function) for function in (make_plan, policy_iteration, sweep)
-    )
-    if options or {"basis_size", "basis"} & set(planning):
-        raise JaxdelayError(f"sweep_learning has no option {', '.join(options) or 'basis or basis_size'}.")
-    runs, planning["basis_size"] = as_runs(data), int(sizes.max())
+    if is_traced(data, tau, Q, R, noise, plant):
+        raise JaxdelayError(
+            "sweep_learning runs on the host, outside jit, vmap and grad. Use learn in those."
+        )
+    runs = as_runs(data)
+    n, m = runs[0].xs.shape[1], runs[0].us.shape[1]
+    axes = _axes(basis_sizes, noise, seeds, n)
+    sizes, weights = axes["basis_size"], checks.weights(Q, R, n, m)
+    planning, solving, sweeping = _sorted_options(options)
+    planning["basis_size"] = int(sizes.max())
     if planning.get("delayed_input") is None:
         planning["delayed_input"] = bool(make_plan(runs, tau, **planning).layout.u_size)
-    # The clock and the delays fix shapes, so they are static and only the samples are arguments.
-    clocks = tuple(_Clock(np.asarray(run.ts).tobytes(), run.hold) for run in runs)
+    # Clocks and delays fix shapes, so they go as bytes and tuples, which `sweep` holds static.
     shared = {
-        "samples": [(run.xs, run.us) for run in runs],
-        "clocks": clocks,
+        "runs": [(np.asarray(run.ts, float).tobytes(), run.xs, run.us, run.hold) for run in runs],
         "tau": tuple(checks.delays(tau).tolist()),
         "sizes": sizes,
-        "weights": checks.weights(Q, R, runs[0].xs.shape[1], runs[0].us.shape[1]),
-        "plant": plant,
+        "weights": weights,
+        "truth": None if plant is None else _truth(plant, weights, planning["basis_size"]),
         "options": (planning, solving),
     }
-    swept = sweep(_cell, axes, shared=shared, **sweeping)
-    if swept.values is None:
-        raise JaxdelayError(str(swept.message.flat[0]))
-    return SweepResult.of(
-        {"basis_size": sizes, **axes}, jax.tree.map(lambda leaf: np.moveaxis(leaf, 2, 0), swept.values)
+    swept = sweep(_cells, {name: axes[name] for name in ("noise", "seed")}, shared=shared, **sweeping)
+    return SweepResult.of(axes, jax.tree.map(lambda leaf: np.moveaxis(leaf, 2, 0), swept.values))
+
+
+def _axes(basis_sizes: Any, noise: Any, seeds: Any, n: int) -> dict[str, np.ndarray]:
+    sizes = [checks.count("Each basis size", size, 48) for size in np.atleast_1d(basis_sizes).tolist()]
+    noise = np.atleast_1d(checks.real_array("noise", noise))
+    if not sizes or not noise.size:
+        raise JaxdelayError(
+            "sweep_learning needs at least one basis size and one noise level, which may be 0."
+        )
+    if noise.shape[1:] not in ((), (n,)) or (noise < 0).any():
+        raise JaxdelayError(
+            f"noise must list levels of zero or more, each a number or a row of {n}, but is {noise}."
+        )
+    seeds = checks.count("seeds", seeds, MAX_CELLS // (len(sizes) * len(noise)))
+    return {"basis_size": np.array(sizes), "noise": noise, "seed": np.arange(seeds)}
+
+
+def _sorted_options(options: dict[str, Any]) -> list[dict[str, Any]]:
+    """The keywords of `make_plan`, of `policy_iteration` and of `sweep`. A failed cell never raises."""
+    known = [
+        {p.name for p in inspect.signature(function).parameters.values() if p.kind is p.KEYWORD_ONLY}
+        - {"basis", "basis_size", "static", "shared", "throw"}
+        for function in (make_plan, policy_iteration, sweep)
+    ]
+    if unknown := options.keys() - {"throw"}.union(*known):
+        choices = ", ".join(sorted(set().union(*known)))
+        raise JaxdelayError(f"sweep_learning has no option {min(unknown)!r}. It takes {choices}.")
+    return [{name: options[name] for name in names & options.keys()} for names in known]
+
+
+def _truth(plant: DelaySystem, weights: Any, largest: int) -> tuple[DelaySystem, int]:
+    """The plant with static delays, and a basis size that resolves both it and the learned kernels."""
+    require_fit((len(weights[1]), len(weights[0])), require_plant(plant))
+    size = max(lqr(plant, *weights).value.lifting.size, largest + 4)
+    return eqx.tree_at(lambda plant: plant.tau, plant, tuple(plant.tau.tolist())), size
+
+
+def _cells(
+    noise: Float[Array, "..."],
+    seed: Int[Array, ""],
+    runs: Any,
+    tau: Any,
+    sizes: Int[Array, " sizes"],
+    weights: Any,
+    truth: Any,
+    options: Any,
+) -> dict[str, Any]:
+    """Every basis size at one noise level and seed. `vmap` does once whatever the size does not enter."""
+    noisy = []
+    for k, (ts, xs, us, hold) in enumerate(runs):
+        added = noise * jax.random.normal(jax.random.fold_in(jax.random.key(seed), k), xs.shape)
+        # Without the barrier XLA draws the noise again for each reader.
+        noisy.append(Trajectory(np.frombuffer(ts), jax.lax.optimization_barrier(xs + added), us, hold))
+    plan = make_plan(noisy, tau, **options[0])
+
+    def solve(built: Integrals) -> Design:
+        return policy_iteration(built, *weights, throw=False, **options[1])
+
+    built = jax.vmap(lambda size: build(plan._replace(layout=plan.layout.resized(size))))(sizes)
+    # In a batch every size takes as many iterations as the slowest, which only an accelerator can afford.
+    designs = jax.lax.map(solve, built, batch_size=None if jax.default_backend() == "cpu" else len(sizes))
+    laws = designs.controller
+    values = {"K0": laws.K0, "K1": laws.K1.weights, "Ku": laws.Ku.weights, "result": designs.result}
+    return (
+        values if truth is None else values | jax.vmap(lambda law: _judged(law, plan, weights, *truth))(laws)
     )
 
 
-@dataclasses.dataclass(frozen=True)
-class _Clock:
-    stamps: bytes
-    hold: bool | None
-
-
-def _take(options: dict[str, Any], function: Any) -> dict[str, Any]:
-    """Remove from `options` those that `function` has as keywords."""
-    parameters = inspect.signature(function).parameters.values()
-    return {p.name: options.pop(p.name) for p in parameters if p.kind is p.KEYWORD_ONLY and p.name in options}
-
-
-def _cell(
-    noise: Array,
-    seed: Array,
-    samples: Any,
-    clocks: Any,
-    tau: Any,
-    sizes: Array,
-    weights: Any,
-    plant: Any,
-    options: Any,
-) -> dict[str, Any]:
-    """Every basis size at one noise level and seed. They share the pass over the samples and the survey."""
-    runs = []
-    for k, ((xs, us), clock) in enumerate(zip(samples, clocks, strict=True)):
-        added = noise * jax.random.normal(jax.random.fold_in(jax.random.key(seed), k), xs.shape)
-        runs.append(Trajectory(np.frombuffer(clock.stamps), xs + added, us, clock.hold))
-    plan = make_plan(runs, tau, **options[0])
-    # Legendre bases nest, so the moments of the largest serve all. Algorithm 1's products do not.
-    largest = build(plan) if plan.settings.method == "paired" else None
-
-    def one(size: Array) -> dict[str, Any]:
-        layout = plan.layout.resized(size)
-        built = (
-            build(plan._replace(layout=layout))
-            if largest is None
-            else eqx.tree_at(lambda tree: tree.layout, largest, layout)
-        )
-        design = policy_iteration(built, *weights, throw=False, **options[1])
-        law = design.controller
-        values = {"K0": law.K0, "K1": law.K1.weights, "Ku": law.Ku.weights, "result": design.result}
-        if plant is not None:
-            kick, constant = excess(plant, law, *weights, basis_size=law.K1.basis.size + 6)
-            values |= {"kick": kick, "constant": constant, "excess": jax.numpy.maximum(kick, constant)}
-        return values
-
-    return jax.lax.map(one, sizes, batch_size=None if jax.default_backend() == "cpu" else len(sizes))
+def _judged(law: Controller, plan: Plan, weights: Any, plant: DelaySystem, size: int) -> dict[str, Array]:
+    # With concrete delays, plant and controller share their pieces of history, which halves the model.
+    ends = plan.layout.lifting.x_basis.ends * plan.record.units.span
+    law = eqx.tree_at(lambda law: (law.K1.basis.ends, law.Ku.basis.ends), law, (ends, ends))
+    plant = eqx.tree_at(lambda plant: plant.tau, plant, np.array(plant.tau))
+    kick, constant = excess(plant, law, *weights, basis_size=size)
+    return {"kick": kick, "constant": constant, "excess": jnp.maximum(kick, constant)}

@@ -54,14 +54,13 @@ class Program:
         budget, calls = capacity(self.jaxpr.jaxpr)
         block = min(block_size or default_block(self.jaxpr.jaxpr, cells), cells)
         while True:
-            compiled = self._compile(block)
-            memory = compiled.memory_analysis()
-            needed = max(memory.temp_size_in_bytes + memory.output_size_in_bytes, 1)
+            compiled, needed = self._compile(block)
             if block_size or block == 1 or needed <= budget:
                 return block, max(min(calls, budget // needed), 1), compiled
             block = power_of_two(block * budget // needed)
 
-    def _compile(self, block: int) -> Any:
+    def _compile(self, block: int) -> tuple[Any, int]:
+        """The call for a block of this many cells, and the bytes that it needs."""
         if block in self._compiled:
             return self._compiled[block]
 
@@ -83,7 +82,10 @@ class Program:
             )
         blocks = [jax.ShapeDtypeStruct((block * devices, *a.shape), a.dtype) for a in self.arguments]
         placed = jax.jit(run, in_shardings=(_sharding(), _sharding("cells")))
-        return self._compiled.setdefault(block, placed.lower(self.shared, blocks).compile())
+        compiled = placed.lower(self.shared, blocks).compile()
+        memory: Any = compiled.memory_analysis()
+        self._compiled[block] = compiled, max(memory.temp_size_in_bytes + memory.output_size_in_bytes, 1)
+        return self._compiled[block]
 
 
 def trace(

@@ -4,6 +4,7 @@ python -m benchmarks.campaign [PLANTS]
 """
 
 import contextlib
+import itertools
 import sys
 from typing import NamedTuple
 
@@ -48,9 +49,13 @@ def random_plant(rng, n, m, delayed_input=False):
                 return plant, R
 
 
-def draw(seed, shapes=SHAPES):
+def _shape(seed):
+    return SHAPES[seed // len(KINDS) % len(SHAPES)]
+
+
+def draw(seed, shape=None):
     rng, kind = np.random.default_rng(seed), KINDS[seed % len(KINDS)]
-    seen, m = shapes[rng.integers(len(shapes))]
+    seen, m = shape or _shape(seed)
     plant, R = random_plant(rng, seen + (kind == "unmeasured state"), m, kind == "input delay")
     dt, duration = (
         rng.choice([0.01, 0.02]),
@@ -116,9 +121,11 @@ def summary(excess):
 
 def main(plants=1000):
     routes, rows = (default, identify_then_lqr, paper, ignoring_the_delay), []
-    for seed in tqdm(range(plants), mininterval=30):
-        case = draw(seed)
-        rows += [(seed, case.kind, route.__name__, judged(route, case)) for route in routes]
+    for _, group in itertools.groupby(sorted(range(plants), key=_shape), _shape):
+        jax.clear_caches()  # the programs of one shape are of no use to the next
+        for seed in tqdm(list(group), mininterval=30):
+            case = draw(seed)
+            rows += [(seed, case.kind, route.__name__, judged(route, case)) for route in routes]
     table = pd.DataFrame(rows, columns=["seed", "kind", "route", "excess"])
     table["group"] = table.kind.where(~table.kind.isin(WELL_PROBED), "well probed")
     print(machine())

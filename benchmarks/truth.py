@@ -1,5 +1,7 @@
 """A plant's simulated logs and a controller's true cost, in SciPy alone, to judge the learners."""
 
+import functools
+import pickle
 from typing import NamedTuple
 
 import numpy as np
@@ -62,6 +64,12 @@ class Model(NamedTuple):
         return np.hstack(rows)
 
 
+@functools.lru_cache(8)
+def _optimum(problem):
+    model, Q, R = pickle.loads(problem)
+    return model.optimum(Q, R)
+
+
 def true_excess(plant, controller, Q, R):
     """J/J* - 1, the larger after a kick and from constant histories; inf if the loop is unstable."""
     kernels = [kernel.basis for kernel in (controller.K1, controller.Ku) if kernel.weights.any()]
@@ -70,7 +78,7 @@ def true_excess(plant, controller, Q, R):
     K = model.gain(controller, n)
     if np.linalg.eigvals(model.F - model.G @ K).real.max() >= 0:
         return np.inf
-    best, P = model.optimum(Q, R)
+    best, P = _optimum(pickle.dumps((model, Q, R)))
     extra = scipy.linalg.solve_continuous_lyapunov((model.F - model.G @ K).T, -(K - best).T @ R @ (K - best))
     kicks = np.eye(len(P), n) @ (plant.B + plant.Bd.sum(0))
     piece = np.eye(model.size * model.channels, n)

@@ -34,8 +34,8 @@ def unusable(record: Record, found: Survey) -> Failures:
     model, n = found.model, record.n
     return [
         (record.uneven, LearnStatus.UNEVEN_TRACED),
-        (~record.moving[n:].all(), LearnStatus.CONSTANT_INPUT),
         ((model.windows < 2 * model.mask.sum()) | (model.independent < 6), LearnStatus.TOO_SHORT),
+        (~record.moving[n:].all(), LearnStatus.CONSTANT_INPUT),
         (~record.moving.all() | (record.noise > 0.8).any(), LearnStatus.IDLE_STATE),
         (found.inputs.feedback_only, LearnStatus.FEEDBACK_ONLY),
     ]

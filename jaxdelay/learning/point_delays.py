@@ -128,7 +128,9 @@ def assess(record: Record, windows: Windows, sums: Moments, lags: Array, structu
     mask = terms[np.r_[NOW, [GIVEN] * (len(lags) - 2), FREE]][:, np.repeat([0, 1], [n, record.m])]
     sums = sums.reading(hold, n)
     fit, unknowns = regress(sums, mask, n), mask.sum()
-    floor, spare = _NEGLIGIBLE * fit.signal, jnp.maximum(sums.independent - unknowns, 1)
+    # A held input puts kinks in the states, which sums over samples miss to second order in the interval.
+    kinks = hold * (record.rates.max() * record.interval) ** 2 / 8
+    floor, spare = (_NEGLIGIBLE + kinks**2) * fit.signal, jnp.maximum(sums.independent - unknowns, 1)
     variance = fit.residual / spare * jnp.maximum(sums.independent, 1) / spare
     if windows.own_inputs is not None:
         # The past must not predict the residual by more than chance.
@@ -142,10 +144,13 @@ def assess(record: Record, windows: Windows, sums: Moments, lags: Array, structu
         level = (fit.residual + floor) / (noise + fit.noise_gain @ floor / sums.noise[-2, -2])
         score = jnp.log(level).sum() * jnp.minimum(sums.independent / 2, 50)
     score += 3 * n * unknowns + 6 * terms[FREE].any() + 2 * hold
-    exact = (fit.residual <= floor).all() & (lags * record.rates.max() > 0.5)
+    exact = (fit.residual <= _NEGLIGIBLE * fit.signal).all() & (lags * record.rates.max() > 0.5)
     trusted = (np.arange(len(lags)) < len(lags) - 1) | exact
     limit = jnp.where(fits, jnp.where(trusted, np.inf, 0.6), 0.25)
     sound = (_differencing(record, sums, fit, lags) <= limit).all()
+    # Two lags that all but coincide would make a derivative too, out of large terms that cancel.
+    close = jnp.abs(lags[1:-1] - lags[-1]) * record.rates.max() < 0.4
+    sound &= ~(close[:, None] & mask[1:-1] & mask[-1]).any()
     return Model(
         fit,
         lags,

@@ -42,6 +42,7 @@ class Record(NamedTuple):
     cells: Float[Array, "n+2m length"]
     stretch: Int[Array, " length"]  # which stretch a cell belongs to; -1 in padding
     cell: Float[Array, ""]  # a cell's duration
+    interval: Float[Array, ""]  # between samples
     duration: Float[Array, ""]  # a stretch's mean duration
     noise: Float[Array, " n"]  # variance of a cell's sensor noise, had it been white
     rates: Float[Array, " n"]  # each state's root-mean-square frequency
@@ -87,6 +88,7 @@ def condition(runs: list[Trajectory], longest_delay: Any, *, offset: bool = True
         cells,
         stretch,
         cell,
+        cell / factor,
         total * cell / len(stretches),
         noise,
         _rates(cells[:n], stretch, noise) / cell,

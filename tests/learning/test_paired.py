@@ -78,6 +78,12 @@ def test_dropped_rows_and_a_gap_are_bridged():
     assert excess(learn(rows(log, kept)), CHATTER) < 1e-7
 
 
+def test_small_errors_of_a_held_log_do_not_buy_a_second_delay():
+    log = probe(CHATTER.plant, dt=0.02, duration=40, gain=CHATTER.initial, hold=True)
+    for seed in range(20):
+        assert excess(learn(rows(log, np.random.default_rng(seed).random(2001) > 0.03)), CHATTER) < 1e-5
+
+
 def test_uneven_repeated_and_epoch_stamps_are_resampled():
     log = rows(cutting(0.001), np.sort(np.random.default_rng(0).integers(20_000, size=4000)))
     assert (np.diff(log.ts) == 0).any()

@@ -72,7 +72,7 @@ def test_no_accepted_controller_of_a_small_campaign_destabilises():
             case.log, case.tau, 1, case.R, basis_size=8, delayed_input=case.kind == "input delay" or None
         ).controller
 
-    cases = [campaign.draw(seed, shapes=[(2, 1)]) for seed in range(70)]
+    cases = [campaign.draw(seed, shape=(2, 1)) for seed in range(70)]
     cases = [case._replace(log=rows(case.log, slice(2000))) for case in cases]
     excess = np.array([campaign.judged(learn, case) for case in cases])
     good = np.array([case.kind in campaign.WELL_PROBED for case in cases])

@@ -57,3 +57,4 @@ def test_two_measured_heaters(tmp_path):
     A, Bd = [[-0.0066, 0.0007], [0.0013, -0.0067]], [[0.0027, -0.0005], [-0.0005, 0.0011]]
     law = jd.load(tmp_path / "law.json")
     assert true_excess(jd.DelaySystem(A, tau=14, Bd=Bd), law, np.eye(2), 0.01 * np.eye(2)) < 0.03
+    assert abs(law.Ku(np.linspace(-30, 0))).max() < 0.05

@@ -103,4 +103,4 @@ def _draw(path: Path, runs: list[Any], design: Any) -> None:
         )
         ts = np.linspace(0, min(6 / design.report.decay_rate, runs[0].ts[-1] - runs[0].ts[0]), 400)
         start = simulate(plant, ts, plant.x_op + runs[0].xs.std(0), controller=law)
-        plots.responses(start, response, inputs=[]).set_title("The learned loop, simulated from an offset")
+        plots.responses(start, response).set_title("The learned loop, simulated from an offset")

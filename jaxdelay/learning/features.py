@@ -110,15 +110,13 @@ def lifted_moments(record: Record, windows: Windows, taps: Taps, layout: Layout,
     feature, channel = layout.positions()
     flat = feature * (n + record.m) + channel
     gram = sums.gram[flat][:, flat]
+    fit, (feature, channel) = model.regression, (feature[:d], channel[:d])
     # Kinks and disturbances inflate the differences, but the noise can be no more than the model leaves over.
-    sensor = jnp.minimum(record.noise, model.regression.predicted / jnp.diag(model.regression.noise_gain))
-    feature, channel = feature[:d], channel[:d]
-    noise = (
-        sums.noise[feature][:, feature]
-        * (channel[:, None] == channel)
-        * jnp.pad(sensor, (0, record.m))[channel]
-    )
-    return Features(sums.mean.reshape(-1)[flat], gram, noise + 1e-13 * np.eye(d), windows.width)
+    sensor = jnp.pad(jnp.minimum(record.noise, fit.predicted / jnp.diag(fit.noise_gain)), (0, record.m))
+    noise = sums.noise[feature][:, feature] * (channel[:, None] == channel) * sensor[channel]
+    # The inputs are exact, but their faint directions would soak up the equations' errors all the same.
+    floor = 1e-13 + (channel >= n) * jnp.mean(fit.predicted / fit.signal) / 100
+    return Features(sums.mean.reshape(-1)[flat], gram, noise + jnp.diag(floor), windows.width)
 
 
 @functools.cache

@@ -59,19 +59,14 @@ def rows(name, example, laws):
         "LQR that ignores the delay": jd.lqr(undelayed, Q, R).controller.K0,
     }
     for label, law in (known | laws).items():
-        status = "success"
+        row = {"plant": name, "controller": label}
         if isinstance(law, jd.Design):
-            status, law = law.result.statuses(int(law.result.code)).name.lower(), law.controller
-        kick, constant = excess(example, law) if status == "success" else (np.nan, np.nan)
-        J = cost(example, law) if status == "success" else np.nan
-        yield {
-            "plant": name,
-            "controller": label,
-            "cost": J,
-            "kick": kick,
-            "constant": constant,
-            "status": status,
-        }
+            if not law.result.ok:
+                yield row | {"refusal": law.result.statuses(int(law.result.code)).name}
+                continue
+            law = law.controller
+        kick, constant = excess(example, law)
+        yield row | {"cost": cost(example, law), "kick": kick, "constant": constant}
 
 
 def baselines(example):

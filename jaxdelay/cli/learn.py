@@ -87,7 +87,7 @@ def _draw(path: Path, runs: list[Any], design: Any) -> None:
 
     from .. import plots
     from ..analysis.roots import roots
-    from ..learning.replay import replay
+    from ..learning.models.replay import replay
     from ..linear.simulate import simulate
     from .figures import figure
 

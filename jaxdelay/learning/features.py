@@ -10,10 +10,10 @@ from jaxtyping import Array, Bool, Float
 
 from ..linear.basis import gauss
 from ..linear.lifting import Lifting
+from .log.record import Record
+from .log.windows import TAPS, Taps, Windows, moments
+from .models.point_delays import Model
 from .options import Shape
-from .point_delays import Model
-from .record import Record
-from .windows import TAPS, Taps, Windows, moments
 
 
 class Layout(NamedTuple):

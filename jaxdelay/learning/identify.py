@@ -15,18 +15,19 @@ from ..linear.design import Report
 from ..linear.plant import DelaySystem
 from ..results import JaxdelayError, Result, is_traced
 from ..trajectory import Trajectory
-from . import excitation
+from .log.record import Record, condition
+from .log.resampling import as_runs
+from .log.windows import Windows
+from .models import excitation
+from .models.plants import as_plant, operating_point, unscaled
+from .models.point_delays import GIVEN, STRUCTURES
+from .models.pruning import pruned
+from .models.replay import replay
+from .models.survey import Survey, allowed_structures, only_if, survey
 from .plan import distinct_delays
-from .plants import as_plant, operating_point, unscaled
-from .point_delays import GIVEN, STRUCTURES
-from .pruning import pruned
-from .record import Record, condition
-from .replay import replay
 from .report import in_words
-from .resampling import as_runs
 from .status import LearnStatus
-from .survey import Survey, allowed_structures, only_if, survey
-from .windows import Windows
+from .verification import supports_design
 
 
 class StandardErrors(NamedTuple):
@@ -167,11 +168,17 @@ def _fit(
     spread = as_plant(
         unscaled(errors, units)[:, used], units.span * lag_error * delayed * np.ones(len(used)), record.m > 0
     )
-    vague = delayed & ((model.lags[-1] > 0.999) | (lag_error > 0.25 * model.lags[-1]))
+    # Under a disturbance the fit is far from quadratic in the delay, so only a small error is to be believed.
+    vague = delayed & (
+        (model.lags[-1] > 0.999) | (lag_error > (0.02 if disturbed else 0.25) * model.lags[-1])
+    )
+    evidence = jax.lax.stop_gradient((found.model, model.regression.theta, record.rates.max()))
+    supported = supports_design(*evidence) if record.m else jnp.array(True)
     result = Result.first(
         *excitation.unusable(record, found),
         *excitation.unconvincing(found),
         (searched & vague, LearnStatus.DELAY_NOT_FOUND),
+        (~supported, LearnStatus.UNCERTAIN),
         (~held, LearnStatus.NO_EQUILIBRIUM),
     )
     standard = StandardErrors(spread.A, spread.B, spread.Ad, spread.Bd, spread.tau)

@@ -11,16 +11,16 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from ..results import Result, is_traced
-from . import excitation
 from .features import Features, Layout, lifted_moments, lifted_taps
+from .log.record import Units
+from .log.resampling import as_runs
+from .log.windows import Windows
+from .models import excitation
+from .models.survey import Survey, only_if
 from .options import Safeguards, Settings, Shape
 from .plan import Plan, make_plan
 from .products import Products, window_products
-from .record import Units
-from .resampling import as_runs
 from .status import LearnStatus
-from .survey import Survey, only_if
-from .windows import Windows
 
 # The width, in cells, of the least smoothing that gives an accurate derivative.
 _LEAST_SMOOTHING = 12

@@ -20,8 +20,8 @@ from ..linear.weights import integral_action
 from ..results import JaxdelayError, Result, is_traced
 from . import methods
 from .integrals import Integrals
-from .plants import as_plant, operating_point, unscaled
-from .record import Units
+from .log.record import Units
+from .models.plants import as_plant, operating_point, unscaled
 from .report import LearnReport
 from .status import LearnStatus
 from .verification import Judge, appoint, regret

@@ -13,12 +13,12 @@ from ..linear.basis import Legendre
 from ..linear.lifting import SAME_LAG, Lifting
 from ..results import JaxdelayError, is_traced
 from .features import Layout
+from .log.record import Record, condition
+from .log.resampling import as_runs
+from .log.windows import Windows
+from .models.survey import Survey, allowed_structures, survey
 from .options import Safeguards, Settings
 from .products import MOST_DIRECTIONS
-from .record import Record, condition
-from .resampling import as_runs
-from .survey import Survey, allowed_structures, survey
-from .windows import Windows
 
 _SIZES, _MOST_SIZE, _MOST_DIMENSION = (8, 12, 16, 24, 32), 48, 1500
 # A user's basis is expanded in this many Legendre functions, so that every controller has one form.

@@ -8,10 +8,10 @@ from jaxtyping import Array, Bool, Float
 
 from .algebra import masked, principal_directions, solve
 from .features import Features, Layout, evaluate, quadrature_rule
+from .log.record import Record
+from .log.windows import Taps, Windows, over_windows
+from .models.survey import Survey
 from .options import Settings
-from .record import Record
-from .survey import Survey
-from .windows import Taps, Windows, over_windows
 
 MOST_DIRECTIONS = 64
 # A window of Algorithm 1 spans at most this many steps between filtered samples, and one starts every

@@ -12,10 +12,10 @@ from jaxtyping import Array, Float
 
 from ..linear.design import Report
 from ..linear.plant import DelaySystem
-from . import excitation
 from .methods import Problem, Solution
+from .models import excitation
+from .models.point_delays import Model
 from .options import CHOSEN, Settings
-from .point_delays import Model
 from .verification import Judge, lifted_model
 
 

@@ -82,9 +82,9 @@ class LearnStatus(Status):
     )
     UNCERTAIN = (
         15,
-        "The log leaves the plant too uncertain to be sure that the controller stabilises it: there is too "
-        "little excitation, or tau is too small. Probe harder, over more frequencies or for longer, check "
-        "tau, or raise R for a gentler controller.",
+        "The log leaves the plant too uncertain to be sure that a controller from it stabilises it: there is "
+        "too little excitation, or tau is too small. Probe harder, over more frequencies or for longer, and "
+        "check tau. With learn, a larger R gives a gentler controller that needs less certainty.",
     )
     NO_EQUILIBRIUM = (
         16,

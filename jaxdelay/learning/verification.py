@@ -15,8 +15,8 @@ from ..linear.matrix_equations import Square, lyapunov, riccati
 from ..linear.weights import state_weight
 from .algebra import solve
 from .features import Layout
-from .plants import as_plant
-from .point_delays import Model
+from .models.plants import as_plant
+from .models.point_delays import Model
 
 # A judge with fewer Legendre functions than this could be wrong about stability.
 _LEAST_SIZE = 8
@@ -118,10 +118,10 @@ def verdict(judge: Judge, model: Model, rate: Array, K: Gain) -> Verdict:
     law += jnp.hstack([controller.K0, np.eye(lifting.m)])
     law += controller.Ki @ np.eye(theta.shape[2])[list(lifting.integral)] / s[:, None, None]
     response = _inverse(jnp.concatenate([plant, law], axis=1))
-    regressors = shifts[:, :, None, None] * model.mask[..., None] * response[:, None]
+    regressors = shifts[:, :, None, None] * model.possible[..., None] * response[:, None]
     regressors = regressors.reshape(len(s), model.mask.size, -1)
     seen = regressors.conj().swapaxes(1, 2) @ (
-        solve(model.regression.gram, np.eye(model.mask.size)) @ regressors
+        solve(model.possible_gram, np.eye(model.mask.size)) @ regressors
     )
     returned = response[:, n:, :n]
     gains = (returned.conj() * (seen[:, n:, n:] @ returned)).sum(1).real
@@ -131,6 +131,23 @@ def verdict(judge: Judge, model: Model, rate: Array, K: Gain) -> Verdict:
     chance = jnp.maximum(chance, _MOST_CHANCE * anywhere * (model.independent < _LONG_LOG))
     excess = regret(judge, K)
     return Verdict(excess[0], excess.max(), chance, bias)
+
+
+def supports_design(model: Model, theta: Array, rate: Array) -> Bool[Array, ""]:
+    """Whether an ordinary controller for the coefficients `theta` would be safe on the model's evidence."""
+    n, m, history = len(theta), theta.shape[2] - len(theta), Legendre(np.ones(1), _LEAST_SIZE)
+    sizes = (_LEAST_SIZE * model.mask[1:, channels].any() for channels in (slice(n), slice(n, None)))
+    layout = Layout(Lifting(history, history, n, m), next(sizes), next(sizes), None)
+
+    def judge_of(theta: Array) -> Judge:
+        variant = model._replace(regression=model.regression._replace(theta=theta))
+        return appoint(variant, layout, jnp.eye(n), jnp.eye(m), (), None)
+
+    judges = jax.lax.map(judge_of, jnp.stack([model.regression.theta, theta]))
+    judge = jax.tree.map(lambda leaf: leaf[0], judges)
+    judged = verdict(judge, model, rate, judges.K[1])
+    # The weights are a guess, so the limits are twice those for a controller that will be used.
+    return ~judge.stabilisable | judged._replace(chance=judged.chance / 2, bias=judged.bias / 2).safe
 
 
 def _inverse(matrices: Complex[Array, "batch k k"]) -> Complex[Array, "batch k k"]:

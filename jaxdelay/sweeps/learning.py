@@ -13,8 +13,8 @@ from jaxtyping import Array, Float, Int
 from .. import checks
 from ..learning.integrals import Integrals, build
 from ..learning.iteration import policy_iteration
+from ..learning.log.resampling import as_runs
 from ..learning.plan import Plan, make_plan
-from ..learning.resampling import as_runs
 from ..linear.controller import Controller, require_fit
 from ..linear.cost import excess
 from ..linear.design import Design

@@ -6,10 +6,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
-from .algebra import solve
+from ..algebra import solve
+from ..log.record import Record
+from ..log.windows import NARROWEST, Windows, moments
 from .point_delays import Model, lag_taps, leftover
-from .record import Record
-from .windows import NARROWEST, Windows, moments
 
 _WIDER = 4
 

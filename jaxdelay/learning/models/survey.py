@@ -9,14 +9,14 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
-from .. import checks
-from ..results import is_traced
-from ..trajectory import Trajectory
+from ... import checks
+from ...results import is_traced
+from ...trajectory import Trajectory
+from ..log.record import Record
+from ..log.windows import Windows
 from .lag_search import search_lag
 from .point_delays import HELD, NOW, PLAIN, SEARCHED, STRUCTURES, Model, best_model
-from .record import Record
 from .residuals import Inputs, high_band, slow_misfit
-from .windows import Windows
 
 T = TypeVar("T")
 

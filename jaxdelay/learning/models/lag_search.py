@@ -7,9 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
+from ..log.record import Record
+from ..log.windows import Windows, moments
 from .point_delays import SEARCHED, Model, assess, best_of, lag_step, lag_taps
-from .record import Record
-from .windows import Windows, moments
 
 _SPACING, _MOST_STEPS = 1 / 48, 16
 

@@ -13,8 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
-from ..linear.basis import gauss, legendre
-from .algebra import masked, solve
+from ...linear.basis import gauss, legendre
+from ..algebra import masked, solve
 from .record import CELLS_PER_SPAN, STRIDE, Record
 
 TAPS = 4 * CELLS_PER_SPAN

@@ -6,10 +6,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
-from ..linear.plant import DelaySystem
-from .algebra import solve
+from ...linear.plant import DelaySystem
+from ..algebra import solve
+from ..log.record import Units
 from .point_delays import Model
-from .record import Units
 
 
 def as_plant(

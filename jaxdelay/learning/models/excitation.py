@@ -4,10 +4,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
-from .algebra import solve
+from ..algebra import solve
+from ..log.record import Record
+from ..status import LearnStatus
 from .point_delays import PLAIN
-from .record import Record
-from .status import LearnStatus
 from .survey import Survey
 
 # A misfit of more than this share of the derivative may hide an unstable mode that feedback held down. A

@@ -7,10 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
-from .algebra import solve
+from ..algebra import solve
+from ..log.record import Record
+from ..log.windows import Windows, moments
 from .point_delays import Model, Regression, lag_step, lag_taps, regress
-from .record import Record
-from .windows import Windows, moments
 
 # An entry stays if it is this many standard errors from zero.
 _SIGNIFICANT = 2.5

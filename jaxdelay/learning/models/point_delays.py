@@ -12,9 +12,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
-from .algebra import masked, quadratic, solve
-from .record import Record
-from .windows import Moments, Windows, moments
+from ..algebra import masked, quadratic, solve
+from ..log.record import Record
+from ..log.windows import Moments, Windows, moments
 
 NOW, GIVEN, FREE = range(3)
 # The delayed lags of the states, and the lags of the inputs.
@@ -32,9 +32,13 @@ SEARCHED = np.asarray(STRUCTURES[:, FREE].any(1))
 # A structure with more terms than one delay needs can mimic a delay that it does not have.
 PLAIN = STRUCTURES.sum((1, 2)) - STRUCTURES[:, NOW + 1 :, 0].any(1) * STRUCTURES[:, NOW, 1] <= 2
 
+_STATE_DELAY = _TERMS.index(((GIVEN,), (NOW,)))
+
 _RIDGE = 1e-12
 # Residuals below this share of the derivative's variance say nothing more about the structure.
 _NEGLIGIBLE = 1e-8
+# What each entry of theta adds to a score.
+_CHARGE = 3
 
 
 class Regression(NamedTuple):
@@ -67,6 +71,9 @@ class Model(NamedTuple):
     fits: Bool[Array, ""]
     windows: Float[Array, ""]
     independent: Float[Array, ""]
+    # The regressors that may belong in the model, and their Gram matrix, for judging how uncertain it is.
+    possible: Bool[Array, "lags channels"]
+    possible_gram: Float[Array, "p p"]
 
     @property
     def hold(self) -> Bool[Array, ""]:
@@ -143,7 +150,7 @@ def assess(record: Record, windows: Windows, sums: Moments, lags: Array, structu
         # Residuals count in units of sensor noise, which a model cannot shrink by filtering both sides.
         level = (fit.residual + floor) / (noise + fit.noise_gain @ floor / sums.noise[-2, -2])
         score = jnp.log(level).sum() * jnp.minimum(sums.independent / 2, 50)
-    score += 3 * n * unknowns + 6 * terms[FREE].any() + 2 * hold
+    score += _CHARGE * n * unknowns + 6 * terms[FREE].any() + 2 * hold
     exact = (fit.residual <= _NEGLIGIBLE * fit.signal).all() & (lags * record.rates.max() > 0.5)
     trusted = (np.arange(len(lags)) < len(lags) - 1) | exact
     limit = jnp.where(fits, jnp.where(trusted, np.inf, 0.6), 0.25)
@@ -151,19 +158,9 @@ def assess(record: Record, windows: Windows, sums: Moments, lags: Array, structu
     # Two lags that all but coincide would make a derivative too, out of large terms that cancel.
     close = jnp.abs(lags[1:-1] - lags[-1]) * record.rates.max() < 0.4
     sound &= ~(close[:, None] & mask[1:-1] & mask[-1]).any()
+    counts = sums.windows, sums.independent
     return Model(
-        fit,
-        lags,
-        structure,
-        mask,
-        sums.mean,
-        score,
-        sound,
-        variance,
-        bias,
-        fits,
-        sums.windows,
-        sums.independent,
+        fit, lags, structure, mask, sums.mean, score, sound, variance, bias, fits, *counts, mask, fit.gram
     )
 
 
@@ -186,7 +183,15 @@ def best_model(record: Record, windows: Windows, lags: Array, allowed: Bool[Arra
     order = jnp.argsort(~allowed, stable=True)[: (~SEARCHED).sum() + 1]
     models = jax.lax.map(functools.partial(assess, record, windows, sums, lags), order)
     best = best_of(jnp.where(models.sound, models.score, np.inf), allowed[order])
-    return jax.tree.map(lambda leaf: leaf[best], models)
+    model = jax.tree.map(lambda leaf: leaf[best], models)
+    # A weak log lets a sparser structure win where the given state delay is real. If the log does not rule
+    # that delay out, its terms count as unknown, not as zero.
+    charge = _CHARGE * record.n**2 * (len(lags) - 2)
+    rivals = (order % len(_TERMS) == _STATE_DELAY) & allowed[order] & models.fits & models.sound
+    rivals &= (models.score - charge < model.score + 15) & (record.rates.max() > 0.25)
+    possible = model.mask | (models.mask & rivals[:, None, None]).any(0)
+    gram = sums.reading(model.hold, record.n).gram[: possible.size, : possible.size]
+    return model._replace(possible=possible, possible_gram=masked(gram, possible.reshape(-1), _RIDGE))
 
 
 def best_of(scores: Float[Array, " models"], allowed: Bool[Array, " models"]) -> Int[Array, ""]:

@@ -14,9 +14,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
-from .. import checks
-from ..results import JaxdelayError, is_traced
-from ..trajectory import Trajectory
+from ... import checks
+from ...results import JaxdelayError, is_traced
+from ...trajectory import Trajectory
 from .resampling import Stretch, even_stretches
 
 # Decimation leaves between this many cells to a span and twice as many.

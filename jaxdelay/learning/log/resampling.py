@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from jaxtyping import Array, Float
 
-from .. import checks
-from ..results import JaxdelayError, is_traced
-from ..trajectory import Trajectory
-from .status import LearnStatus
+from ... import checks
+from ...results import JaxdelayError, is_traced
+from ...trajectory import Trajectory
+from ..status import LearnStatus
 
 _FEWEST_SAMPLES = 16
 _MOST_SAMPLES = 100_000_000

@@ -4,11 +4,11 @@ from typing import Any
 
 import numpy as np
 
-from ..analysis.roots import spectral_abscissa
-from ..linear.plant import DelaySystem
-from ..linear.simulate import simulate
-from ..signals import Signal
-from ..trajectory import Trajectory
+from ...analysis.roots import spectral_abscissa
+from ...linear.plant import DelaySystem
+from ...linear.simulate import simulate
+from ...signals import Signal
+from ...trajectory import Trajectory
 
 _MOST_SAMPLES, _MOST_STARTS = 20_000, 8
 

@@ -1,0 +1,1 @@
+"""From a log as it was recorded to Riemann sums against windows."""

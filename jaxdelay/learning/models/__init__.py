@@ -1,0 +1,1 @@
+"""Point-delay models of a log, and what they show of it."""

@@ -7,7 +7,7 @@ demo: .venv/installed
 	$(BIN)/jaxdelay demo
 
 test: .venv/installed
-	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadfile
+	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadgroup
 
 lint: .venv/installed
 	$(BIN)/ruff check .

@@ -1,10 +1,33 @@
-import hypothesis
-import matplotlib
+import gc
+from pathlib import Path
 
-import jaxdelay  # noqa: F401  (turns on double precision before any test imports JAX)
+import hypothesis
+import jax
+import matplotlib
+import pytest
+
+import jaxdelay  # noqa: F401  (turns on double precision before any test makes an array)
 
 matplotlib.use("Agg")
 hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=15, database=None
 )
 hypothesis.settings.load_profile("seeded")
+
+MAPS = Path("/proc/self/maps")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """The tests of a folder share compiled programs, so they go to one worker."""
+    for item in items:
+        if item.path.parent.name != "tests":
+            item.add_marker(pytest.mark.xdist_group(item.path.parent.name))
+
+
+@pytest.fixture(autouse=True)
+def room_to_compile():
+    """Each compiled kernel takes memory mappings, and XLA aborts at Linux's limit of 65,530."""
+    if MAPS.exists() and MAPS.read_bytes().count(b"\n") > 35_000:
+        jax.clear_caches()
+        gc.collect()

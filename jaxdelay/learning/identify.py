@@ -176,6 +176,8 @@ def _fit(
     supported = supports_design(*evidence) if record.m else jnp.array(True)
     result = Result.first(
         *excitation.unusable(record, found),
+        # A sinusoid gives each row two equations, which is enough for a first-order plant only.
+        (found.inputs.sinusoid & (model.mask.sum() > 2 * record.m), LearnStatus.ONE_SINUSOID),
         *excitation.unconvincing(found),
         (searched & vague, LearnStatus.DELAY_NOT_FOUND),
         (~supported, LearnStatus.UNCERTAIN),

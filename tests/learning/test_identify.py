@@ -46,7 +46,9 @@ def test_a_disturbance_under_feedback_does_not_bias_the_controller():
     fit = jd.identify(shaken(0), 1.3)
     assert fit.disturbed
     assert excess(designed(fit), CHATTER) < 5e-3
-    assert excess(jd.learn(shaken(0), 1.3, 100, 1), CHATTER) < 1e-2
+    # The disturbance is as strong as the probe, so single logs scatter.
+    excesses = [excess(jd.learn(shaken(seed), 1.3, 100, 1, basis_size=8), CHATTER) for seed in range(7)]
+    assert np.median(excesses) < 5e-3 and max(excesses) < 2e-2
 
 
 def heater(name):
@@ -58,6 +60,11 @@ def test_a_measured_heater_shows_its_dead_time():
     assert 14 < fit.plant.tau[0] < 18 and not fit.plant.Ad.any()
     assert fit.simulation_error[0] < 0.3
     assert "simulation error" in str(fit)
+
+
+def test_one_sinusoid_is_too_little_for_two_states():
+    with pytest.raises(jd.JaxdelayError, match="single sinusoid"):
+        jd.identify(probe(CUTTING.plant, count=1, gain=CUTTING.initial), max_tau=2)
 
 
 def test_a_constant_input_is_refused():

@@ -158,7 +158,7 @@ class LearnReport(Report):
             for kind, used in (("state", row[0]), ("input", row[-1]))
             if used
         ]
-        verdict = f"leaves {self.misfit:.1%} unexplained" if self.misfit else "explains the log"
+        verdict = f"leaves {self.misfit:.1%} unexplained" if self.misfit > 5e-4 else "explains the log"
         return f"{', '.join(terms) or 'no delay'}; it {verdict}"
 
 

@@ -145,9 +145,12 @@ def supports_design(model: Model, theta: Array, rate: Array) -> Bool[Array, ""]:
 
     judges = jax.lax.map(judge_of, jnp.stack([model.regression.theta, theta]))
     judge = jax.tree.map(lambda leaf: leaf[0], judges)
-    judged = verdict(judge, model, rate, judges.K[1])
-    # The weights are a guess, so the limits are twice those for a controller that will be used.
-    return ~judge.stabilisable | judged._replace(chance=judged.chance / 2, bias=judged.bias / 2).safe
+    # The weights are a guess, so the limits are twice those for a controller that will be used. But where the
+    # log leaves the structure open, every mode must be certain, as for a short log.
+    ambiguous = (model.possible != model.mask).any()
+    evidence = model._replace(independent=model.independent * ~ambiguous)
+    judged, slack = verdict(judge, evidence, rate, judges.K[1]), jnp.where(ambiguous, 1, 2)
+    return ~judge.stabilisable | judged._replace(chance=judged.chance / slack, bias=judged.bias / slack).safe
 
 
 def _inverse(matrices: Complex[Array, "batch k k"]) -> Complex[Array, "batch k k"]:

@@ -1,13 +1,17 @@
 """Timing and reporting shared by the benchmarks."""
 
+import contextlib
 import os
 import platform
 import statistics
+import threading
 import time
+import types
 from pathlib import Path
 
 import jax
 import pandas as pd
+import psutil
 
 
 def once(function):
@@ -18,12 +22,42 @@ def once(function):
 
 
 def warm(function, seconds=0.5):
-    """The median seconds per call after a first call, over at least three calls and about `seconds`."""
     once(function)
-    times = []
-    while len(times) < 3 or sum(times) < seconds:
+    return repeated(function, seconds)
+
+
+def repeated(function, seconds):
+    """The median seconds per call of a function that has been called before.
+
+    It is called for about `seconds`, and at least three times unless one call takes over two seconds.
+    """
+    times = [once(function)]
+    while sum(times) < seconds or (len(times) < 3 and times[-1] < 2):
         times.append(once(function))
     return statistics.median(times)
+
+
+@contextlib.contextmanager
+def peak_megabytes():
+    """The rise of resident memory in the block, child processes included, sampled every 20 ms."""
+    process, finished, peak = psutil.Process(), threading.Event(), types.SimpleNamespace(rise=0.0)
+    before = process.memory_info().rss
+
+    def sample():
+        with contextlib.suppress(psutil.NoSuchProcess):
+            resident = sum(p.memory_info().rss for p in [process, *process.children()])
+            peak.rise = max(peak.rise, (resident - before) / 1e6)
+
+    def watch():
+        while not finished.wait(0.02):
+            sample()
+
+    threading.Thread(target=watch, daemon=True).start()
+    try:
+        yield peak
+    finally:
+        finished.set()
+        sample()
 
 
 def machine():

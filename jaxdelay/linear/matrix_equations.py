@@ -1,6 +1,10 @@
 """Lyapunov and Riccati equations by doubling, which needs only LU and products and so batches on any device.
 
 Each solver returns its solution and whether that is the stabilising one. Derivatives are implicit.
+
+XLA takes about 10 ms to compile each distinct sum or elementwise expression, and no time for a product. So
+both solvers are built from products, one kind of inverse and few kinds of sum, which a program compiles once
+for each size of matrix.
 """
 
 from collections.abc import Callable
@@ -17,7 +21,7 @@ Solved = tuple[Square, Bool[Array, ""]]
 # Each doubling squares the horizon's decay, so this resolves rates down to 1e-13 of the Cayley shift.
 _MOST_DOUBLINGS = 46
 _DECAYED = 1e-8
-_EXPLODED = 1e100
+_EXPLODED = 1e50
 _MOST_PASSES = 6
 
 
@@ -28,7 +32,21 @@ def one_at_a_time(function: Callable[..., Any]) -> Callable[..., Any]:
     `function` must hold no NumPy arrays, which JAX cannot batch as constants of a custom rule.
     """
     looped = jax.custom_batching.sequential_vmap(function)
-    return lambda *arrays: (looped if jax.default_backend() == "cpu" else function)(*arrays)
+    return jax.jit(lambda *arrays: (looped if jax.default_backend() == "cpu" else function)(*arrays))
+
+
+def _inverse(matrix: Square) -> Square:
+    # LAPACK stores by columns, so these transposes save two copies.
+    return jnp.linalg.inv(matrix.T).T
+
+
+def _size(matrix: Square) -> Float[Array, ""]:
+    return abs(matrix).sum()
+
+
+def _rates(F: Square) -> Float[Array, " d"]:
+    """How fast each state moves, in a measure that does not depend on the states' units."""
+    return abs(F * F.T).sum(0) ** 0.5
 
 
 def _double(step: Any, state: tuple[Square, ...]) -> tuple[Square, Square, Float[Array, ""]]:
@@ -40,35 +58,22 @@ def _double(step: Any, state: tuple[Square, ...]) -> tuple[Square, Square, Float
 
     def advance(carry: Any) -> Any:
         state = step(*carry[2])
-        return carry[0] + 1, jnp.abs(state[0]).sum(), state
+        return carry[0] + 1, _size(state[0]), state
 
     _, size, (E, H, *_) = jax.lax.while_loop(going, advance, (0, jnp.ones(()), state))
     return (H + H.T) / 2, E, size
 
 
-def _rates(F: Square) -> Float[Array, " d"]:
-    """How fast each state moves, in a measure that does not depend on the states' units."""
-    return jnp.abs(F * F.T).sum(0) ** 0.5
-
-
-def _mean_rate(F: Square) -> Float[Array, ""]:
-    """The geometric mean of the eigenvalues' sizes, or zero if F is singular but for rounding."""
-    lu = jnp.abs(jax.lax.linalg.lu(F)[0])
-    pivots, cancelled = jnp.diag(lu), jnp.tril(lu * lu.T, -1).sum(1)
-    return jnp.exp(jnp.log(jnp.where(pivots > 1e-14 * cancelled, pivots, 0)).mean())
-
-
 @one_at_a_time
 def _lyapunov(F: Square, W: Square) -> Solved:
+    slow, eye = _inverse(F), jnp.eye(len(F))
     # Midway between the fastest and the slowest rate, a stiff F loses only half as many digits.
-    slow = jnp.linalg.inv(F)
     shift = (_rates(F).max() / _rates(slow).max()) ** 0.5
-    eye = jnp.eye(len(F))
-    inverse = jnp.linalg.inv(F - shift * eye)
-    start = eye + 2 * shift * inverse, 2 * shift * inverse.T @ W @ inverse
-    P, _, size = _double(lambda E, H: (E @ E, H + E.T @ H @ E), start)
+    inverse = _inverse(F - shift * eye)
+    scaled = 2 * shift * inverse
+    P, _, size = _double(lambda E, H: (E @ E, H + E.T @ H @ E), (eye + scaled, scaled.T @ W @ inverse))
     # A matrix that is singular but for rounding does not count as stable.
-    condition = jnp.abs(F * slow.T).sum() + _rates(F) @ jnp.abs(jnp.diag(slow))
+    condition = _size(slow.T * (abs(F) + eye * _rates(F)))
     return P, (size <= _DECAYED) & (condition < 1e14)
 
 
@@ -91,60 +96,77 @@ def policy_value(
     return lyapunov(F - G @ K, W + K.T @ R @ K)
 
 
+def _mean_rate(F: Square) -> Float[Array, ""]:
+    """The geometric mean of the eigenvalues' sizes, or zero if F is singular but for rounding."""
+    lu = abs(jax.lax.linalg.lu(F)[0])
+    # Each pivot, less the rounding error of the products that were subtracted from it.
+    pivots = (jnp.eye(len(F)) * lu - 1e-14 * jnp.tril(lu * lu.T, -1)).sum(1)
+    return jnp.exp(jnp.log(jnp.maximum(pivots, 0)).mean())
+
+
 def _riccati_pass(
     F: Square, S: Square, W: Square, shift: Float[Array, ""]
 ) -> tuple[Square, Square, Float[Array, ""]]:
-    d, eye = len(F), jnp.eye(len(F))
-    inverse = jnp.linalg.inv(F - shift * eye)
-    other = jnp.linalg.inv(F - shift * eye + S @ inverse.T @ W)
-    start = eye + 2 * shift * other, 2 * shift * other.T @ W @ inverse, 2 * shift * other @ S @ inverse.T
+    eye = jnp.eye(len(F))
+    shifted = F - shift * eye
+    inverse = _inverse(shifted)
+    reach = S @ inverse.T
+    scaled = 2 * shift * _inverse(shifted + reach @ W)
 
     def step(E: Square, H: Square, G: Square) -> tuple[Square, ...]:
-        solved = jnp.linalg.solve(eye + G @ H, jnp.hstack([E, G]))
-        return E @ solved[:, :d], H + E.T @ H @ solved[:, :d], G + E @ solved[:, d:] @ E.T
+        inverse = _inverse(eye + G @ H)
+        ahead = inverse @ E
+        return E @ ahead, H + E.T @ H @ ahead, G + E @ (inverse @ G) @ E.T
 
-    return _double(step, start)
+    return _double(step, (eye + scaled, scaled.T @ W @ inverse, scaled @ reach))
 
 
 @one_at_a_time
-def _riccati(F: Square, S: Square, W: Square) -> Solved:
+def _riccati(F: Square, G: Float[Array, "d m"], improve: Float[Array, "m d"], W: Square) -> Solved:
     """Doubling, repeated on the remaining defect until that is at rounding level. One pass is usual."""
+    S, eye, rates = G @ improve, jnp.eye(len(F)), _rates(F)
     # This shift does not depend on units. The factor keeps it off F's own eigenvalues in textbook cases.
     shift = 0.618 * _mean_rate(jnp.block([[F, -S], [-W, -F.T]]))
-    rates = _rates(F)
 
     def going(carry: Any) -> Any:
         count, _, _, error, size = carry
-        curable = (size <= _DECAYED) | (~(size < _EXPLODED) & (jnp.trace(S) > 0))
-        return (count < _MOST_PASSES) & ~(error <= 3e-11) & curable
+        stalled = (size > _DECAYED) & (size < _EXPLODED)
+        return (count < _MOST_PASSES) & ~(error <= 3e-11) & ~stalled
 
     def correct(carry: Any) -> Any:
         count, P, defect, _, _ = carry
-        X, E, size = _riccati_pass(F - S @ P, S, defect, shift)
+        X, E, size = _riccati_pass(F - G @ (improve @ P), S, defect, shift)
         # An unstable mode that W does not see is never damped unless the next pass puts a price on it.
-        growth = jnp.nan_to_num((E / size) ** 2).sum(0) + 1e-20
-        P += jnp.where(size < _EXPLODED, X, jnp.diag(shift * growth / (growth @ jnp.diag(S))))
-        drift, feedback = F.T @ P, P @ S @ P
+        growth = eye * jnp.fmax(E.T @ E / size**2, 1e-20)
+        P += jnp.where(size < _EXPLODED, X, shift * growth / _size(growth * S))
+        # Where control is cheap, G'P is a small difference. Going through S would lose twice as many digits.
+        drift, feedback = P @ F, (P @ G) @ (improve @ P)
         defect = drift + drift.T - (feedback + feedback.T) / 2 + W
-        terms = abs(F * P).sum(0) + abs(jnp.diag(rates * P)) + abs(jnp.diag(feedback)) + jnp.diag(W)
-        error = jnp.fmin(_relative(defect, terms), _relative(X, jnp.abs(jnp.diag(P))))
+        # The defect counts in the units that scale the equation's diagonal terms to one.
+        terms = (abs(F * P) + eye * (rates * abs(P) + abs(feedback) + W)).sum(0)
+        scale = jax.lax.rsqrt(terms + 1e-8 * terms.max() + 1e-300)
+        error = (abs(defect) * scale * scale[:, None]).max()
         return count + 1, P, defect, jnp.where(size < _EXPLODED, error, np.inf), size
 
     _, P, _, error, size = jax.lax.while_loop(going, correct, (0, jnp.zeros_like(W), W, np.inf, 0.0))
     # Rounding puts any mode within reach, at a price so high that P S P is all cancellation.
-    reached = 1e-13 * jnp.vdot(abs(P), abs(S) @ abs(P)) <= abs(jnp.vdot(P, S @ P)) + jnp.trace(W)
+    reached = (eye * (abs(P @ (S @ P)) + W) - 1e-13 * abs(P) * (abs(S) @ abs(P))).sum() >= 0
     return P, (size <= _DECAYED) & (error <= 1e-7) & reached
 
 
-def _relative(error: Square, diagonal: Float[Array, " d"]) -> Float[Array, ""]:
-    """The largest entry of `error`, in the units that scale `diagonal` to one."""
-    scale = jnp.sqrt(diagonal + 1e-8 * diagonal.max() + 1e-300)
-    return jnp.abs(error / scale / scale[:, None]).max()
+def optimum(
+    F: Square, G: Float[Array, "d m"], W: Square, R: Float[Array, "m m"]
+) -> tuple[Float[Array, "m d"], Square, Bool[Array, ""]]:
+    """The stabilising gain K of least `policy_value`, that value, and whether there is such a gain."""
+    improve = jax.scipy.linalg.solve(R, G.T, assume_a="pos")
+    P, ok = _riccati(*jax.lax.stop_gradient((F, G, improve, W)))
+    P = riccati_solution(F, G @ improve, W, P)
+    return improve @ P, P, ok
 
 
 def riccati(F: Square, S: Square, W: Square) -> Solved:
     """The stabilising P with F'P + P F - P S P + W = 0, and whether there is one."""
-    P, ok = _riccati(*jax.lax.stop_gradient((F, S, W)))
+    P, ok = _riccati(*jax.lax.stop_gradient((F, S, jnp.eye(len(F)), W)))
     return riccati_solution(F, S, W, P), ok
 
 

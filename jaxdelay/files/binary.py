@@ -27,7 +27,7 @@ def read_frame(frame: pd.DataFrame) -> Iterator[Table]:
         header = [[*row, "time" if index.name is None else text(index.name)] for row in header]
     if frame.empty:
         raise JaxdelayError("The DataFrame is empty.")
-    yield Table.of("The DataFrame", header, frame, aliases=labels)
+    yield Table("The DataFrame", header, frame, aliases=labels)
 
 
 def read_workbook(path: Path, sheet: str | None) -> Iterator[Table]:
@@ -42,9 +42,9 @@ def read_workbook(path: Path, sheet: str | None) -> Iterator[Table]:
         rows = book.get_sheet_by_name(name, load_merged_cells=False).to_python(skip_empty_area=False)
         start = layout.data_start(rows[:SAMPLE_ROWS])
         if start is not None:
-            header, width = layout.header_rows(rows[:start], rows[start:SAMPLE_ROWS])
+            header, width = layout.header_rows(rows[:start], rows[start : start + layout.TYPICAL_ROWS])
             frame = pd.DataFrame(rows[start:], index=range(start + 1, len(rows) + 1)).iloc[:, :width]
-            yield Table.of(f"{path.name}, sheet {name!r}", header, frame[frame.ne("").any(axis=1)])
+            yield Table(f"{path.name}, sheet {name!r}", header, frame[frame.ne("").any(axis=1)])
 
 
 def read_matlab(path: Path) -> Iterator[Table]:
@@ -76,7 +76,7 @@ def _tables(source: str, variables: Mapping[str, Any]) -> Iterator[Table]:
             columns += list(array.reshape(length, -1).T)
         # A field of a structure also goes by its own name.
         header = [names, [name.rpartition(".")[2] for name in names]]
-        yield Table.of(source, header, pd.DataFrame(dict(enumerate(columns)), copy=False), aliases=matrices)
+        yield Table(source, header, pd.DataFrame(dict(enumerate(columns)), copy=False), aliases=matrices)
 
 
 def _arrays(variables: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, np.ndarray]]:

@@ -1,10 +1,9 @@
 """The cells of a log as numbers, in the spellings that loggers and spreadsheets use."""
 
-import math
 import re
 import unicodedata
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -18,6 +17,49 @@ NUMBER = {
 }
 
 
+class Column(NamedTuple):
+    """The values of a column, not finite where there is none, and which cells hold a word instead."""
+
+    values: Float[np.ndarray, " rows"]
+    words: Bool[np.ndarray, " rows"]
+
+    @classmethod
+    def of(cls, cells: pd.Series, values: Float[np.ndarray, " rows"]) -> "Column":
+        words = np.isnan(values)
+        words[words] = [not is_blank(cell) for cell in cells[words].tolist()]
+        return cls(values, words)
+
+
+def numbers(cells: pd.Series, mark: str | None) -> Column:
+    """`mark` is the file's decimal mark, for a column that does not show its own."""
+    if cells.dtype.kind in "biuf":
+        return Column(cells.to_numpy(float, na_value=np.nan), np.zeros(len(cells), bool))
+    items = (cells if cells.dtype == object else cells.astype(str)).to_numpy(object)
+    mark = decimal_mark(items) or mark
+    values = pd.to_numeric(items, errors="coerce").astype(float)
+    unusual = [isinstance(cell, str) for cell in items] if mark == "," else np.isnan(values)
+    values[unusual] = [float(plain(cell, mark)) for cell in items[unusual]]
+    return Column.of(cells, values)
+
+
+def plain(cell: Any, mark: str | None) -> str:
+    """A cell as `float` spells it, given its decimal mark. It is "nan" if it is no number, or is in doubt."""
+    spelled = _signed(cell)
+    if not NUMBER[mark or "."].fullmatch(spelled) or (mark is None and "," in spelled):
+        return "nan"
+    return re.sub(r"[. '’]" if mark == "," else r"[, '’]", "", spelled).replace(",", ".")
+
+
+def decimal_mark(cells: Iterable[Any]) -> str | None:
+    """The decimal mark of the first cell that can be read in only one way."""
+    for cell in cells:
+        if isinstance(cell, str) and ("." in cell or "," in cell):
+            marks = [mark for mark, pattern in NUMBER.items() if pattern.fullmatch(_signed(cell))]
+            if len(marks) == 1:
+                return marks[0]
+    return None
+
+
 def text(cell: Any) -> str:
     """A cell as trimmed text, with one spelling for characters that look alike."""
     return unicodedata.normalize("NFKC", str(cell)).replace("\0", "").strip()
@@ -28,56 +70,9 @@ def is_blank(cell: Any) -> bool:
     return bool(MISSING.fullmatch(text(cell)))
 
 
-def plain(cell: Any, mark: str) -> str | None:
-    """A cell as `float` spells it, given the decimal mark, or None if it is no number."""
-    spelled = _signed(cell)
-    if not NUMBER[mark].fullmatch(spelled):
-        return None
-    return re.sub(rf"[^\de+\-{mark}]", "", spelled).replace(",", ".")
-
-
 def is_number(cell: Any) -> bool:
-    return any(plain(cell, mark) for mark in NUMBER)
-
-
-def decimal_mark(cells: Iterable[Any]) -> str | None:
-    """The decimal mark of the first cell that can be read in only one way."""
-    for spelled in (
-        _signed(cell) for cell in cells if isinstance(cell, str) and ("." in cell or "," in cell)
-    ):
-        marks = [mark for mark, pattern in NUMBER.items() if pattern.fullmatch(spelled)]
-        if len(marks) == 1:
-            return marks[0]
-    return None
-
-
-def numbers(
-    cells: pd.Series, mark: str | None
-) -> tuple[Float[np.ndarray, " rows"], Bool[np.ndarray, " rows"]]:
-    """The values of a column, NaN where there is none, and which cells hold a word instead.
-
-    `mark` is the file's decimal mark, for a column that does not show its own.
-    """
-    if cells.dtype.kind in "biuf":
-        values = cells.to_numpy(float, na_value=np.nan)
-        return np.where(np.isfinite(values), values, np.nan), np.zeros(len(cells), bool)
-    items = cells.tolist()
-    mark = decimal_mark(items) or mark
-    values = np.array([_number(cell, mark) for cell in items], float)
-    words = ~np.isfinite(values)
-    values[words] = np.nan
-    words[words] = [not is_blank(items[k]) for k in np.flatnonzero(words)]
-    return values, words
-
-
-def _number(cell: Any, mark: str | None) -> float:
-    if mark != "," or not isinstance(cell, str):
-        try:
-            return float(cell)
-        except (TypeError, ValueError):
-            if mark is None and "," in str(cell):
-                return math.nan
-    return float(plain(cell, mark or ".") or "nan")
+    spelled = _signed(cell)
+    return bool(NUMBER["."].fullmatch(spelled) or NUMBER[","].fullmatch(spelled))
 
 
 def _signed(cell: Any) -> str:

@@ -1,12 +1,13 @@
 """Logs saved as text: CSV, TSV and columns between spaces."""
 
 import csv
-import dataclasses
-import io
+import itertools
 import re
 import statistics
-from collections.abc import Iterator, Sequence
+import warnings
+from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import TextIO
 
 import chardet
 import clevercsv
@@ -16,100 +17,64 @@ from ..results import JaxdelayError
 from . import layout
 from .cells import decimal_mark, is_number
 from .stamps import is_stamp
-from .table import CHUNK_CELLS, SAMPLE_ROWS, Table
+from .table import SAMPLE_ROWS, Table
 
-HEAD_BYTES = 1 << 18
 # A file of numbers has too few letters to tell other code pages apart.
 ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252"]
-
-
-@dataclasses.dataclass(frozen=True)
-class Body:
-    """The lines of data in a text file, which pandas reads once their form is known."""
-
-    path: Path
-    encoding: str
-    separator: str
-    decimal: str | None
-    lines_above: int
-    # The table's columns, and how many cells the sampled lines have as a rule and at most.
-    width: int
-    usual: int
-    longest: int
-
-    def chunks(self, as_text: Sequence[int]) -> Iterator[pd.DataFrame]:
-        try:
-            for frame in self._frames(as_text):
-                frame.index += self.lines_above + 1
-                _refuse_extra_values(self.path, frame.iloc[:, self.width :], self.width)
-                frame = frame.dropna(how="all")
-                yield _blank_short_rows(frame, self.usual) if self.separator == " " else frame
-        except pd.errors.ParserError as error:
-            found = re.search(r"(?:line|row) (\d+)", str(error))
-            line = f", near line {int(found[1]) + self.lines_above}," if found else ""
-            raise JaxdelayError(
-                f"{self.path.name}{line} has too many values or an unclosed quote. Correct or delete it."
-            ) from None
-
-    def _frames(self, as_text: Sequence[int]) -> Iterator[pd.DataFrame]:
-        # One spare column, where a line that has too many values shows.
-        columns = max(self.width, self.longest) + 1
-        with self.path.open(encoding=self.encoding, errors="replace") as file:
-            for _ in range(self.lines_above):
-                file.readline()
-            yield from pd.read_csv(
-                file,
-                sep=r"\s+" if self.separator == " " else self.separator,
-                decimal="," if self.decimal == "," and self.separator != "," else ".",
-                names=range(columns),
-                dtype=dict.fromkeys(as_text, object),
-                keep_default_na=False,
-                na_values=[""],
-                skipinitialspace=True,
-                skip_blank_lines=False,
-                low_memory=False,
-                chunksize=max(CHUNK_CELLS // columns, SAMPLE_ROWS),
-            )
+# An epoch stamp that a double would round. Its column is kept as text.
+LONG_NUMBER = re.compile(r"\d{10,}[.,]\d|\d{16}|.*e\+?(09|1\d)$", re.I)
 
 
 def read_text(path: Path, separator: str | None, encoding: str | None) -> Table:
-    lines, encoding = _first_lines(path, encoding)
+    with path.open("rb") as raw:
+        encoding = encoding or chardet.detect(raw.read(2**18), include_encodings=ENCODINGS)["encoding"]
+    with path.open(encoding=encoding or "utf-8", errors="replace") as file:
+        return _table(path, file, separator)
+
+
+def _table(path: Path, file: TextIO, separator: str | None) -> Table:
+    """The first lines give the layout, and pandas then reads the data in one call."""
+    lines = list(itertools.islice(file, SAMPLE_ROWS))
     separator = separator or _separator(lines)
-    reader = csv.reader(
-        map(str.lstrip, lines) if separator == " " else lines, delimiter=separator, skipinitialspace=True
-    )
-    # A quoted cell may span lines.
-    ends = [(row, reader.line_num) for row in reader]
-    rows = [row for row, _ in ends]
+    rows = list(_split(lines, separator))
     start = layout.data_start(rows)
     if start is None:
         raise JaxdelayError(
             f"{path.name} has no rows of numbers in its first {SAMPLE_ROWS:,} lines. Check the export, or "
             "name the separator with separator=."
         )
-    lines_above = ends[start - 1][1] if start else 0
-    above, data = rows[:start], [row for row in rows[start:] if any(row)]
+    above, data = rows[:start], [row for row in rows[start:] if any(row)][: layout.TYPICAL_ROWS]
     if separator == " ":
-        above = [_spaced_names(line, data[0]) for line in lines[:lines_above]]
+        above = [_spaced_names(line, data[0]) for line in lines[:start]]
     header, width = layout.header_rows(above, data)
     if not header and separator == ",":
-        _refuse_split_decimals(path, above, data[0], lines_above + 1)
-
-    decimal = decimal_mark(cell for row in data for cell in row)
+        _refuse_split_decimals(path, above, data[0], start + 1)
+    decimal = decimal_mark(itertools.chain(*data))
     if decimal is None and separator == ";" and any("," in cell for cell in data[0]):
         decimal = ","
-    usual = statistics.mode(sum(map(bool, row)) for row in data)
-    body = Body(path, encoding, separator, decimal, lines_above, width, usual, max(map(len, rows[start:])))
-    sample = pd.DataFrame([(row + [""] * width)[:width] for row in data], dtype=object)
-    return Table(path.name, header, sample, body.chunks, "line", decimal)
 
-
-def _first_lines(path: Path, encoding: str | None) -> tuple[list[str], str]:
-    with path.open("rb") as file:
-        head = file.read(HEAD_BYTES)
-    encoding = encoding or chardet.detect(head, include_encodings=ENCODINGS)["encoding"] or "utf-8"
-    lines = io.TextIOWrapper(io.BytesIO(head), encoding, errors="replace").readlines()
-    return lines[: -1 if len(head) == HEAD_BYTES else None][:SAMPLE_ROWS], encoding
+    # pandas reads a path on all cores, but miscounts lines that end in a bare carriage return.
+    source = path if file.newlines in ("\n", "\r\n") else file
+    file.seek(0)
+    with warnings.catch_warnings(action="ignore", category=pd.errors.DtypeWarning):
+        frame = pd.read_csv(
+            source,
+            sep=r"\s+" if separator == " " else separator,
+            decimal="," if decimal == "," != separator else ".",
+            encoding=file.encoding,
+            encoding_errors="replace",
+            skiprows=start,
+            # One spare column, where a line that has too many values shows.
+            names=range(max(width, *map(len, rows[start:])) + 1),
+            dtype={k: object for row in data for k, cell in enumerate(row) if LONG_NUMBER.match(cell)},
+            skipinitialspace=True,
+            skip_blank_lines=False,
+        )
+    frame.index += start + 1
+    _refuse_long_lines(path, frame.iloc[:, width:], width)
+    file.seek(0)
+    frame = _mended(path, frame.iloc[:, :width], data, itertools.islice(_split(file, separator), start, None))
+    return Table(path.name, header, frame, "line", decimal)
 
 
 def _separator(lines: list[str]) -> str:
@@ -118,24 +83,19 @@ def _separator(lines: list[str]) -> str:
     return (dialect and dialect.delimiter) or " "
 
 
+def _split(lines: Iterable[str], separator: str) -> Iterator[list[str]]:
+    lines = (" ".join(line.split()) for line in lines) if separator == " " else lines
+    return csv.reader(lines, delimiter=separator, skipinitialspace=True)
+
+
 def _spaced_names(line: str, data: list[str]) -> list[str]:
     """The names in a line above columns between spaces, where a name may hold spaces itself."""
-    line = re.sub(r"^\s*(#+|%|//)", "", line).strip()
-    count = sum(map(bool, data))
+    line = layout.COMMENT.sub("", line.strip())
     words = [name.strip('"') for name in re.findall(r'"[^"]*"|[^\s(\[]+(?:\s*[(\[].*?[)\]])?|\S+', line)]
     splits = (re.split(r"\s*[,;]\s*", line), words, re.split(r"\s{2,}|\t", line))
     # One name may stand over a date and its clock time.
     padded = (["date", *names] for names in splits if is_stamp(" ".join(data[:2])))
-    return next((names for names in (*splits, *padded) if len(names) == count), [])
-
-
-def _blank_short_rows(frame: pd.DataFrame, usual: int) -> pd.DataFrame:
-    """Between spaces, a missing value shifts the rest of its row into the wrong columns."""
-    short = [line for line, cell in frame.loc[frame[usual - 1].isna(), 0].items() if layout.is_value(cell)]
-    if short:
-        frame = frame.astype(object)
-        frame.loc[short] = "nan"
-    return frame
+    return next((names for names in (*splits, *padded) if len(names) == len(data)), [])
 
 
 def _refuse_split_decimals(path: Path, above: list[list[str]], row: list[str], line: int) -> None:
@@ -148,11 +108,42 @@ def _refuse_split_decimals(path: Path, above: list[list[str]], row: list[str], l
         )
 
 
-def _refuse_extra_values(path: Path, extra: pd.DataFrame, width: int) -> None:
+def _refuse_long_lines(path: Path, spare: pd.DataFrame, width: int) -> None:
     """A number past the last column means that the line's cells have shifted, or two lines have merged."""
-    for line, *cells in extra.dropna(how="all").itertuples():
-        if any(map(is_number, cells)):
+    for line, cell in (item for _, cells in spare.items() for item in cells.dropna().items()):
+        if is_number(cell):
             raise JaxdelayError(
                 f"{path.name}, line {line}, has more than the {width} values of the other lines. Correct or "
                 "delete that line."
             )
+
+
+def _mended(
+    path: Path, frame: pd.DataFrame, data: list[list[str]], rows: Iterator[list[str]]
+) -> pd.DataFrame:
+    """Drop empty lines, and blank those that lack a cell, since their values may be in the wrong columns.
+
+    pandas pads a short line, so the cells are counted in those `rows` whose last number is missing.
+    """
+    usual = statistics.mode(map(len, data))
+    numeric = layout.numeric_columns([row[:usual] for row in data]) or [0]
+    first, last = numeric[0], numeric[-1]
+    open_ended = frame[pd.to_numeric(frame[last], errors="coerce").isna()]
+    if open_ended.empty:
+        return frame
+    empty = open_ended.index[open_ended.isna().all(axis=1)]
+    suspect = frame.index.isin(open_ended.index.drop(empty))
+    short = [
+        line
+        for line, row in zip(frame.index[suspect], itertools.compress(rows, suspect), strict=False)
+        # A note does not start with a value, and a line that has its last value lacks only text.
+        if first < len(row) < usual
+        and layout.is_value(row[first])
+        and not any(map(layout.is_value, row[last:]))
+    ]
+    if len(short) > max(3, len(frame) // 10):
+        raise JaxdelayError(
+            f"{path.name} has {len(short):,} lines with fewer than {usual} values, such as line {short[0]}. "
+            "Save it with the separators of its empty cells, which show what is missing."
+        )
+    return frame.drop(index=short).reindex(frame.index.drop(empty))

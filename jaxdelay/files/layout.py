@@ -1,6 +1,6 @@
 """Where the data start in a file or a sheet, and which of the rows above them name the columns."""
 
-import collections
+import itertools
 import re
 import statistics
 from collections.abc import Sequence
@@ -21,12 +21,7 @@ COMMENT = re.compile(r"^(#+|%+(?=.)|//)\s*")
 def data_start(rows: Sequence[Sequence[Any]]) -> int | None:
     """The index of the first row of data among the first rows of a table, if there is one."""
     filled = [k for k, row in enumerate(rows) if any(map(text, row))]
-    typical = [rows[k] for k in filled[-TYPICAL_ROWS:]]
-    most = max((sum(map(is_value, row)) for row in typical), default=0)
-    typical = [row for row in typical if 2 * sum(map(is_value, row)) > most]
-    votes = collections.Counter(k for row in typical for k, cell in enumerate(row) if is_value(cell))
-    votes.subtract(k for row in typical for k, cell in enumerate(row) if _is_word(cell))
-    numeric = [k for k, count in votes.items() if count > 0]
+    numeric = numeric_columns([rows[k] for k in filled[-TYPICAL_ROWS:]])
 
     def tally(index: int) -> tuple[int, int]:
         cells = [rows[index][k] for k in numeric if k < len(rows[index])]
@@ -51,11 +46,18 @@ def data_start(rows: Sequence[Sequence[Any]]) -> int | None:
     return filled[first + numbered]
 
 
+def numeric_columns(rows: Sequence[Sequence[Any]]) -> list[int]:
+    """The columns that hold more values than words, in the rows that are richest in values."""
+    kinds = [[1 if is_value(cell) else 0 if is_blank(cell) else -1 for cell in row] for row in rows]
+    most = max((row.count(1) for row in kinds), default=0)
+    columns = itertools.zip_longest(*(row for row in kinds if 2 * row.count(1) > most), fillvalue=0)
+    return [k for k, column in enumerate(columns) if sum(column) > 0]
+
+
 def header_rows(above: Sequence[Sequence[Any]], data: Sequence[Sequence[Any]]) -> tuple[list[list[str]], int]:
     """The header (the names, the units below them, then any groups above) and the table's width."""
-    data = data[:TYPICAL_ROWS]
     length = statistics.mode(map(len, data))
-    used = sorted({k for row in data for k, cell in enumerate(row[:length]) if is_value(cell)}) or [0]
+    used = numeric_columns([row[:length] for row in data]) or [0]
     rows = [[text(cell) for cell in row] for row in above if _extent(row)][-HEADER_ROWS:]
     width = max(used[-1] + 1, statistics.mode(map(_extent, data)), *map(_extent, rows[-1:]))
 

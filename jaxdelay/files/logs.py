@@ -6,14 +6,14 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
-from jaxtyping import Float, Int
 
 from .. import checks
 from ..results import JaxdelayError
 from ..trajectory import Trajectory
 from . import binary
-from .clock import clock_of, find_time
-from .rows import BLANKS, complete_rows, read_rows
+from .cells import numbers
+from .clock import find_time, read_times, unit_of
+from .rows import complete_rows, data_rows, oldest_first
 from .table import Table
 
 MAX_BYTES = 8 * 2**30
@@ -53,31 +53,29 @@ def read_log(
         separator: The character between the values of a text file, where " " stands for any white space.
         encoding: The code page of a text file that is neither Unicode nor Western European.
     """
-    if blanks is not None and blanks not in BLANKS:
+    if blanks not in (None, "drop", "hold"):
         raise JaxdelayError(f"blanks must be 'drop' or 'hold', but is {blanks!r}.")
     if dt is not None and (time is not None or checks.shaped("dt", dt, ()) <= 0):
         raise JaxdelayError(f"Give either time or a positive dt, not time={time!r} with dt={dt!r}.")
+    if time_unit is not None and not unit_of(time_unit):
+        raise JaxdelayError(f"time_unit must be 'ns', 'us', 'ms', 's', 'min', 'h' or 'd', not {time_unit!r}.")
     table, x, u, t = _choose(_tables(path, sheet, separator, encoding), states, inputs, time)
-    clock = None if dt is not None else clock_of(table, t[0] if t else find_time(table, x + u), time_unit)
-
-    rows, values = read_rows(table, x + u, clock)
-    values, readings = np.hsplit(values, [len(x + u)])
-    keep = complete_rows(table, x + u, values, len(x), blanks)
-    if clock is not None:
-        keep &= _timed(table, clock.column, readings)
-    if not keep.any():
-        raise JaxdelayError(f"No row of {table.source} has both a time and values. Check the time column.")
-    if not keep.all():
-        rows, values, readings = rows[keep], values[keep], readings[keep]
-    ts = np.flatnonzero(keep) * np.asarray(dt, float) if clock is None else clock.seconds(readings)
-    step = _direction(table, ts, rows)
-    from_zero = clock is not None and (clock.first is not None or clock.origin)
+    columns = {k: numbers(table.frame[k], table.decimal) for k in x + u}
+    if dt is None:
+        clock = t[0] if t else find_time(table, x + u)
+        columns[clock], calendar = read_times(table, clock, time_unit)
+    samples = data_rows(table, columns)
+    if dt is not None:
+        clock, calendar = table.width, False
+        samples[clock] = np.arange(len(samples)) * np.asarray(dt, float)
+    samples = oldest_first(table, complete_rows(table, samples, x, u, clock, blanks), clock)
+    ts = samples[clock].to_numpy()
     return Trajectory(
-        ts[::step] - (ts[::step][0] if from_zero else 0),
-        np.ascontiguousarray(values[::step, : len(x)]),
-        np.ascontiguousarray(values[::step, len(x) :]),
-        state_names=[table.name(column) for column in x],
-        input_names=[table.name(column) for column in u],
+        ts - (ts[0] if calendar else 0),
+        np.column_stack([samples[k] for k in x]),
+        np.column_stack([samples[k] for k in u]) if u else None,
+        state_names=[table.name(k) for k in x],
+        input_names=[table.name(k) for k in u],
     )
 
 
@@ -108,6 +106,10 @@ def _tables(
             yield read_text(path, separator, encoding)
     except (JaxdelayError, ImportError):
         raise
+    except pd.errors.ParserError as error:
+        raise JaxdelayError(
+            f"{path.name} has a line with too many values or an unclosed quote. Correct or delete it. {error}"
+        ) from None
     except Exception as error:
         # Each reader has errors of its own for a damaged file.
         raise JaxdelayError(
@@ -139,26 +141,3 @@ def _choose(
         "\n".join(errors)
         or "The file holds no columns of numbers. Save MATLAB tables and timeseries as arrays, or as CSV."
     )
-
-
-def _timed(table: Table, column: int, readings: Float[np.ndarray, "rows readings"]) -> np.ndarray:
-    timed = np.isfinite(readings).all(axis=1)
-    if 2 * timed.sum() < len(timed):
-        raise JaxdelayError(
-            f"The time column {table.name(column)!r} of {table.source} is blank in most rows. Name another "
-            "with time=, or give the sampling interval with dt=."
-        )
-    return timed
-
-
-def _direction(table: Table, ts: Float[np.ndarray, " rows"], rows: Int[np.ndarray, " rows"]) -> int:
-    """1 if the oldest row comes first, and -1 if the newest does."""
-    steps = np.diff(ts)
-    direction = -1 if (steps < 0).sum() > (steps > 0).sum() else 1
-    if (back := direction * steps < 0).any():
-        k = int(back.argmax())
-        raise JaxdelayError(
-            f"{table.where(rows[k + 1])}: the time turns back, from {ts[k]:.12g} to {ts[k + 1]:.12g}. If a "
-            "new run starts there, split the log and pass the runs as a list. Else sort the rows."
-        )
-    return direction

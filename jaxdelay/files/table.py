@@ -3,7 +3,6 @@
 import dataclasses
 import difflib
 import re
-from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,39 +11,27 @@ import pandas as pd
 from ..results import JaxdelayError
 from .cells import text
 
+# The rows by which the layout and the time column are judged.
 SAMPLE_ROWS = 1000
-CHUNK_CELLS = 1_000_000
 UNIT_SUFFIX = re.compile(r"\s*(\(.*\)|\[.*\]|\{.*\}|\s/\s?\S+|/\S+|\sin\s\S+)$")
 
 
 @dataclasses.dataclass(frozen=True)
 class Table:
-    """Rows of cells under a header. Frames number their columns from 0, and their rows as the user would."""
+    """Rows of cells under a header. The frame numbers its columns from 0, its rows as the user would."""
 
     source: str
     # The row of names first, then any rows of units or group names. Empty without a header.
     header: list[list[str]]
-    sample: pd.DataFrame
-    # All rows, a bounded number at a time, with the given columns left as text.
-    chunks: Callable[[Sequence[int]], Iterator[pd.DataFrame]]
+    frame: pd.DataFrame
     row_word: str = "row"
     decimal: str | None = None
     # Keys that are not in the header: the matrices of a MATLAB or NumPy file, a DataFrame's integer labels.
     aliases: dict[Any, list[int]] = dataclasses.field(default_factory=dict)
 
-    @classmethod
-    def of(cls, source: str, header: list[list[str]], frame: pd.DataFrame, **fields: Any) -> "Table":
-        """A table whose rows are in memory already."""
-        rows = max(CHUNK_CELLS // max(frame.shape[1], 1), SAMPLE_ROWS)
-
-        def chunks(_: Sequence[int]) -> Iterator[pd.DataFrame]:
-            return (frame.iloc[start : start + rows] for start in range(0, len(frame), rows))
-
-        return cls(source, header, frame.iloc[:SAMPLE_ROWS], chunks, **fields)
-
     @property
     def width(self) -> int:
-        return self.sample.shape[1]
+        return self.frame.shape[1]
 
     def labels(self, column: int) -> list[str]:
         """Everything that the header says about a column, its name first."""

@@ -69,7 +69,9 @@ def test_jitter_repeats_and_gaps_are_left_alone(times):
         "%Y%m%dT%H%M%S.%f",
         "%Y%m%d%H%M%S.%f",
         "%d days %H:%M:%S.%f",
+        "%d %B %Y_%H:%M:%S.%f CET",
         "%H:%M:%S.%f",
+        "%H:%M:%S.%fZ",
         "%I:%M:%S.%f %p",
         "%M:%S.%f",
     ],
@@ -82,8 +84,13 @@ def test_a_fraction_may_come_and_go(times):
     np.testing.assert_array_equal(times("When", INSTANTS), TS)
 
 
-def test_a_change_of_zone_is_no_jump(times):
-    assert times("When", ["2024-03-31T01:59:59+01:00", "2024-03-31T03:00:00+02:00"]).tolist() == [0, 1]
+@pytest.mark.parametrize("form", ["2024-03-31T{}+0{}:00", "31.03.2024 {} GMT+0{}00"])
+def test_a_change_of_zone_is_no_jump(times, form):
+    assert times("When", [form.format("01:59:59", 1), form.format("03:00:00", 2)]).tolist() == [0, 1]
+
+
+def test_an_elapsed_time_may_pass_a_day(times):
+    assert times("Time", ["0:00:00", "13:00:00", "26:00:00"]).tolist() == [0, 13 * 3600, 26 * 3600]
 
 
 def test_a_column_of_dates_goes_with_a_column_of_clock_times(times):

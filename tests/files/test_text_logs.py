@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import jaxdelay as jd
-from jaxdelay.files import delimited, logs
+from jaxdelay.files import logs
 from tests.reference import shared
 
 ROWS = 40
@@ -50,6 +50,7 @@ SAVED = {
     "Windows": CLEAN.replace("\n", "\r\n"),
     "Windows twice": CLEAN.replace("\n", "\r\r\n"),
     "old Mac": CLEAN.replace("\n", "\r"),
+    "old Mac with titles": ("Rig 7\n\n" + CLEAN).replace("\n", "\r"),
     "capitals": " T , X1 , X2 , U \n" + body(),
     "name on two lines": 't,"x1\n(mm)",x2,u\n' + body(),
     "empty rows": "\n\n" + CLEAN.replace("\n0.10,", "\n\n,,,\n  \n0.10,") + ",,,\n\n",
@@ -139,9 +140,20 @@ def test_a_row_with_a_blank_cell_is_dropped_and_leaves_a_gap(read, blank, clock)
     np.testing.assert_allclose(table(log), np.delete(DATA, 5, axis=0), atol=1e-15)
 
 
-def test_a_short_row_between_spaces_is_dropped_and_not_shifted(read):
-    log = read(with_line(7, "0.10 2 3", SAVED["spaces"]), states="x1", inputs="x2")
-    np.testing.assert_array_equal(table(log), np.delete(DATA, 5, axis=0)[:, :3])
+@pytest.mark.parametrize("form", ["clean", "spaces", "trailing separators"])
+@pytest.mark.parametrize("clock", [{}, {"dt": 0.02}])
+def test_a_line_that_lacks_a_cell_is_dropped_and_not_shifted(read, form, clock):
+    line = SAVED[form].splitlines()[6].replace(f"{DATA[5, 1]:.2f}{' ' if form == 'spaces' else ','}", "")
+    log = read(with_line(7, line, SAVED[form]), states="x1", inputs="x2", **clock)
+    np.testing.assert_allclose(table(log), np.delete(DATA, 5, axis=0)[:, :3], atol=1e-15)
+
+
+@pytest.mark.parametrize(
+    ("line", "rows"),
+    [("auto,0.10,1,2,3", ROWS), ("auto,0.10,1,2,,fine", ROWS), ("auto,0.10,2,3,fine", ROWS - 1)],
+)
+def test_a_line_may_lack_its_last_note_or_leave_an_unused_cell_empty(read, line, rows):
+    assert len(read(with_line(7, line, SAVED["text columns"]), states="x1", inputs="x2").ts) == rows
 
 
 def test_one_name_may_stand_over_a_date_and_a_time_between_spaces(read):
@@ -202,6 +214,7 @@ def test_an_input_whose_channel_died_is_not_held(read):
         (with_line(9, "0.14,1,about 2,3"), {}, "line 9: 'about 2' in 'x2'"),
         (with_line(2, "0,1,about 2,3"), {}, "line 2: 'about 2' in 'x2'"),
         (with_line(9, "0.14,1,2,0.16,1,2,3"), {}, "line 9, has more than the 4 values"),
+        (CLEAN + "".join(f"{t},1,2\n" for t in range(1, 9)), {}, "8 lines with fewer than 4 values.*line 42"),
         (with_line(9, '0.14,"1,2,3'), {}, "unclosed quote"),
         (with_line(9, "0,1,2,3"), {}, "line 9: the time turns back, from 0.12 to 0"),
         (EUROPEAN.replace(";", ","), {"states": 1, "inputs": 3}, "line 2, has 8 values.*semicolons"),
@@ -224,16 +237,16 @@ def test_a_missing_or_oversized_file_is_refused(read, tmp_path, monkeypatch):
         read(CLEAN)
 
 
-def test_rows_and_line_numbers_carry_across_chunks(read, monkeypatch):
-    monkeypatch.setattr(delimited, "CHUNK_CELLS", 1)
+def test_faults_far_below_the_lines_that_give_the_layout_are_found(read):
     data = np.column_stack([np.arange(3500), np.tile(DATA[:35, 1:], (100, 1))])
     text = "A title\n" + HEADER + body(data=data) + "Total,1,2,3\n"
     np.testing.assert_array_equal(table(read(text)), data)
     with pytest.raises(jd.JaxdelayError, match="line 2002: 'x'"):
         read(with_line(2002, "1999,x,2,3", text))
-    for line in (2003, 2500):
-        with pytest.raises(jd.JaxdelayError, match=f"line {line},"):
-            read(with_line(line, "1,2,3,4,5,6,7", text))
+    for line in "2000,2,3,4,5", "2000,2,3,4,5,6,7":
+        with pytest.raises(jd.JaxdelayError, match="line 2003,"):
+            read(with_line(2003, line, text))
+    assert len(read(with_line(2003, "2000,2,3", text), states="x1", inputs="x2").ts) == 3499
 
 
 @hypothesis.given(

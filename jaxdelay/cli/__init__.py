@@ -1,6 +1,8 @@
 """The `jaxdelay` command. Nothing heavy is imported until a subcommand runs, so that --help is quick."""
 
 import argparse
+import atexit
+import gc
 import importlib.metadata
 import os
 import sys
@@ -24,9 +26,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         module.add_arguments(command)
     args = parser.parse_args(argv)
     if "jax" not in sys.modules:
-        # Compiling takes most of a run, so the programs are kept for the next one.
-        os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", platformdirs.user_cache_dir("jaxdelay"))
-        os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.05")
+        _tune_for_one_run()
     from ..results import JaxdelayError
 
     try:
@@ -35,3 +35,13 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(f"jaxdelay: {error}", file=sys.stderr)
         return 1
     return 0
+
+
+def _tune_for_one_run() -> None:
+    """Importing, tracing and compiling take nearly all of a command's time, and computing hardly any."""
+    os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", platformdirs.user_cache_dir("jaxdelay"))
+    os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
+    os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
+    # Most objects stay to the end. The collector would search them again and again, and once more at exit.
+    gc.set_threshold(100_000)
+    atexit.register(gc.freeze)

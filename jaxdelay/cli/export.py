@@ -35,7 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     from ..export.c import to_c
     from ..export.taps import to_table
-    from ..files.atomic import write_text
+    from ..files.atomic import replacing
     from ..files.controllers import load
 
     controller = load(args.controller)
@@ -45,7 +45,8 @@ def run(args: argparse.Namespace) -> None:
     text = to_table(sampled) if as_table else to_c(sampled, args.name)
     verdict = _verdict(controller, sampled, args.force)
     if args.out:
-        write_text(args.out, text)
+        with replacing(args.out) as file:
+            file.write(text.encode())
         taps = f"{len(sampled.x_taps):,} on the states and {len(sampled.u_taps):,} on the inputs"
         print(f"{verdict}\nWrote {args.out}. Taps: {taps}.")
     else:

@@ -4,19 +4,22 @@ import contextlib
 import os
 import shutil
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
+from typing import BinaryIO
 
 from ..results import JaxdelayError
 
 
-def write_text(path: str | os.PathLike, text: str) -> None:
-    """Replace the file at `path`, keeping its permissions. A failure leaves it as it was."""
+@contextlib.contextmanager
+def replacing(path: str | os.PathLike) -> Iterator[BinaryIO]:
+    """A file that replaces the one at `path` and keeps its permissions. A failure leaves that as it was."""
     target = Path(path).resolve()
     try:
         with tempfile.TemporaryDirectory(dir=target.parent, prefix=".jaxdelay") as folder:
             draft = Path(folder, "draft")
-            with draft.open("w", encoding="utf-8", newline="") as file:
-                file.write(text)
+            with draft.open("wb") as file:
+                yield file
                 file.flush()
                 os.fsync(file.fileno())
             with contextlib.suppress(FileNotFoundError):

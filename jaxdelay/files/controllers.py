@@ -12,7 +12,7 @@ from ..linear.controller import Controller
 from ..linear.design import Design
 from ..linear.plant import DelaySystem
 from ..results import JaxdelayError, is_traced
-from .atomic import write_text
+from .atomic import replacing
 
 FORMAT = "jaxdelay-controller"
 VERSION = 1
@@ -46,7 +46,8 @@ def save(path: str | os.PathLike, controller: Controller | Design) -> None:
             f"This controller is a batch or is not valid, so it was not saved: {error}"
         ) from None
     lines = (f"  {json.dumps(key)}: {json.dumps(value)}" for key, value in document.items())
-    write_text(path, "{\n" + ",\n".join(lines) + "\n}\n")
+    with replacing(path) as file:
+        file.write(("{\n" + ",\n".join(lines) + "\n}\n").encode())
 
 
 def load(path: str | os.PathLike) -> Controller:

@@ -15,6 +15,7 @@ from ..results import JaxdelayError
 from .program import is_key
 
 MAX_CELLS = 10_000_000
+Cells = Int[np.ndarray, " cells"]
 
 
 class Grid:
@@ -50,7 +51,7 @@ class Grid:
             if is_key(next(iter(axes[name])))
         }
 
-    def cases(self) -> Iterator[tuple[dict[str, Any], Int[np.ndarray, " cells"]]]:
+    def cases(self) -> Iterator[tuple[dict[str, Any], Cells]]:
         """The static arguments of each case, and the numbers of its cells."""
         numbers = np.arange(self.cells).reshape(self.shape)
         for choice in itertools.product(*(range(len(points)) for points in self.static.values())):
@@ -58,7 +59,7 @@ class Grid:
             cells = numbers[*(index.get(name, slice(None)) for name in self.axes)]
             yield {name: self.static[name][k] for name, k in index.items()}, np.ravel(cells)
 
-    def arguments(self, cells: Int[np.ndarray, " cells"]) -> dict[str, Any]:
+    def arguments(self, cells: Cells) -> dict[str, Any]:
         """The values of these cells on the batched axes, in the order of their names."""
         index = dict(zip(self.axes, np.unravel_index(cells, self.shape), strict=True))
         values: dict[str, Any] = {name: points[index[name]] for name, points in self.batched.items()}

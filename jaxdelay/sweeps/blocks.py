@@ -1,35 +1,29 @@
 """How many cells run together, judged by the operations of one cell and by the machine."""
 
+import contextlib
 import functools
 import math
 import os
+import re
 from collections.abc import Iterator
 from typing import Any
 
 import jax
 from jax.extend.core import subjaxprs
+from threadpoolctl import threadpool_limits
 
 # A CPU gains from a block of cells while its largest array fits a core's cache. An accelerator wants many.
 CPU_BLOCK, CPU_ARRAY_BYTES = 256, 2**20
-DEVICE_BLOCK, DEVICE_ARRAY_BYTES = 2**14, 2**30
+DEVICE_BLOCK, DEVICE_ARRAY_BYTES = 2**17, 2**30
+# A small grid is still cut into 16 blocks, so that every core gets some. A large one is cut into 256 or
+# so, since each costs the host 0.1 ms.
+CPU_BLOCKS = 16, 256
 # The working memory of all running blocks together: on the host, and as a share of an accelerator's.
 HOST_BYTES, DEVICE_SHARE = 2**30, 0.5
-# A small grid is still cut into this many blocks, so that every core gets some.
-CPU_BLOCKS = 16
 
-LAPACK = {
-    "cholesky",
-    "eig",
-    "eigh",
-    "geqrf",
-    "geqp3",
-    "hessenberg",
-    "householder_product",
-    "lu",
-    "ormqr",
-    "qr",
-}
-LAPACK |= {"schur", "svd", "triangular_solve", "tridiagonal", "tridiagonal_solve"}
+LAPACK = re.compile(
+    "cholesky|eigh?|geq..|hessenberg|householder_product|lu|ormqr|qr|schur|svd|tri(angular|diag).*"
+)
 # jaxlib splits a batch from 200,000 operations on, and a factorisation takes up to 25 n³ of them.
 UNSPLIT_WORK = 8000
 
@@ -42,7 +36,8 @@ def default_block(jaxpr: Any, cells: int) -> int:
     """
     largest = 8 * _operations(jaxpr)[0]
     if _on_cpu():
-        return power_of_two(min(CPU_BLOCK, CPU_ARRAY_BYTES // largest, cells // CPU_BLOCKS))
+        longest, shortest = (cells // blocks for blocks in CPU_BLOCKS)
+        return power_of_two(min(max(CPU_BLOCK, shortest), longest, CPU_ARRAY_BYTES // largest))
     return power_of_two(min(DEVICE_BLOCK, DEVICE_ARRAY_BYTES // largest))
 
 
@@ -67,6 +62,11 @@ def may_deadlock(jaxpr: Any, lanes: int) -> bool:
     return any(batch > 1 and batch * size**3 > UNSPLIT_WORK for batch, size in batches)
 
 
+def one_blas_thread(jaxpr: Any) -> Any:
+    """LAPACK's threads would spin against the blocks, which fill the cores. Finding them takes 2 ms."""
+    return threadpool_limits(1, "blas") if _operations(jaxpr)[1] else contextlib.nullcontext()
+
+
 def power_of_two(most: int) -> int:
     return 1 << (max(most, 1).bit_length() - 1)
 
@@ -84,7 +84,9 @@ def _operations(jaxpr: Any) -> tuple[int, set[tuple[int, ...]]]:
     """The size of the largest array, and the shapes that LAPACK gets. A large program is slow to walk."""
     steps = list(_steps(jaxpr))
     sizes = [math.prod(getattr(var.aval, "shape", ())) for step in steps for var in step.outvars]
-    factorised = {var.aval.shape for step in steps if step.primitive.name in LAPACK for var in step.invars}
+    factorised = {
+        var.aval.shape for step in steps if LAPACK.fullmatch(step.primitive.name) for var in step.invars
+    }
     return max([1, *sizes]), factorised
 
 

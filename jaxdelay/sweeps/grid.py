@@ -12,18 +12,16 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jaxtyping import Int
-from threadpoolctl import threadpool_limits
 from tqdm import tqdm
 
 from .. import checks
 from ..results import JaxdelayError, is_traced
-from .axes import MAX_CELLS, Grid
+from .axes import MAX_CELLS, Cells, Grid
+from .blocks import one_blas_thread
 from .ledger import Ledger
 from .program import Program, on_devices, trace
 from .result import SweepResult
 
-Cells = Int[np.ndarray, " cells"]
 Outcome = tuple[Cells, list[np.ndarray] | Exception]
 
 
@@ -70,18 +68,23 @@ def sweep(
     grid = Grid(axes, static)
     cases, failures = _trace_cases(function, grid, dict(shared or {}))
     ledger = Ledger(grid, [case.program for case in cases])
-    host = jax.process_index()
+    host, hosts = jax.process_index(), jax.process_count()
     if path is not None:
         digests = b"".join(case.program.digest() + grid.digest(case.arrays) for case in cases)
         ledger.resume(Path(f"{path}.{host}" if host else path), hashlib.sha256(digests).hexdigest())
     for failure in failures:
         ledger.record(*failure)
-    bar = tqdm(total=grid.cells, unit="cell", delay=2, leave=False, disable=not progress or host > 0)
+    left = int(ledger.pending.sum())
+    bar = tqdm(total=left, unit="cell", delay=2, leave=False, disable=not progress or host > 0)
     try:
         with bar, _without_callback_logs():
-            mine = [_run(case, k, grid, ledger, batch_size, block_size, bar) for k, case in enumerate(cases)]
-        if jax.process_count() > 1:
-            ledger.exchange(np.concatenate(mine))
+            for turn, case in enumerate(cases):
+                if ledger.pending[case.cells].any():
+                    for cells, outcome in _compute(case, turn, grid, ledger.pending, batch_size, block_size):
+                        ledger.record(cells, outcome)
+                        bar.update(hosts * len(cells))
+        if hosts > 1:
+            ledger.exchange()
     finally:
         ledger.save()
     return ledger.result()
@@ -110,49 +113,34 @@ def _trace_cases(
     return cases, list(failures)
 
 
-def _run(
-    case: Case,
-    turn: int,
-    grid: Grid,
-    ledger: Ledger,
-    batch_size: int | None,
-    block_size: int | None,
-    bar: tqdm,
-) -> Cells:
-    """Compute this host's unfinished blocks of a case, and return all of its cells. Hosts take turns."""
-    if jax.process_count() == 1 and not ledger.unfinished(case.cells).any():
-        bar.update(len(case.cells))
-        return case.cells
+def _compute(
+    case: Case, turn: int, grid: Grid, pending: np.ndarray, batch_size: int | None, block_size: int | None
+) -> Iterator[Outcome]:
+    """This host's pending cells of a case, a block on each device at a time. Hosts take blocks in turn."""
     block, calls, compiled = case.program.plan(len(case.cells), block_size)
-    size = block * jax.local_device_count()
-    hosts, shared = jax.process_count(), on_devices(case.arrays)
-    mine = case.cells[(np.arange(len(case.cells)) // block + turn) % hosts == jax.process_index()]
+    size, shared = block * jax.local_device_count(), on_devices(case.arrays)
+    mine = case.cells[
+        (np.arange(len(case.cells)) // block + turn) % jax.process_count() == jax.process_index()
+    ]
 
     def evaluate(cells: Cells, lanes: Cells) -> list[Outcome]:
         """A cell keeps its lane, and the idle lanes repeat one of them. Halving corners an exception."""
         padded = np.full(size, cells[lanes[0]])
         padded[lanes] = cells[lanes]
         try:
-            leaves = compiled(shared, list(grid.arguments(padded).values()))
-            return [(cells[lanes], [np.asarray(leaf)[lanes] for leaf in leaves])]
+            leaves = jax.device_get(compiled(shared, list(grid.arguments(padded).values())))
+            return [(cells[lanes], [leaf[lanes] for leaf in leaves])]
         except (jax.errors.JaxRuntimeError, ValueError) as error:
             if len(lanes) == 1:
                 return [(cells[lanes], error)]
         return [outcome for half in np.array_split(lanes, 2) for outcome in evaluate(cells, half)]
 
-    def chunk(start: int) -> tuple[int, list[Outcome]]:
-        cells = mine[start : start + size]
-        lanes = np.flatnonzero(ledger.unfinished(cells))
-        return len(cells), evaluate(cells, lanes) if len(lanes) else []
-
+    chunks = (mine[start : start + size] for start in range(0, len(mine), size))
+    jobs = ((cells, np.flatnonzero(pending[cells])) for cells in chunks if pending[cells].any())
     workers = calls if batch_size is None else max(min(calls, batch_size // size), 1)
-    # The blocks fill the cores already, and LAPACK's own threads would spin against them.
-    with threadpool_limits(1, "blas"):
-        for count, outcomes in _in_threads(chunk, range(0, len(mine), size), workers):
-            for outcome in outcomes:
-                ledger.record(*outcome)
-            bar.update(hosts * count)
-    return mine
+    with one_blas_thread(case.program.jaxpr.jaxpr):
+        for outcomes in _in_threads(evaluate, jobs, workers):
+            yield from outcomes
 
 
 @contextlib.contextmanager
@@ -166,13 +154,13 @@ def _without_callback_logs() -> Iterator[None]:
         logger.disabled = disabled
 
 
-def _in_threads(function: Callable[[int], Any], items: Iterable[int], workers: int) -> Iterator[Any]:
-    """`map` in threads, which XLA lets run together. Few items are ahead, so an interruption is prompt."""
+def _in_threads(function: Callable[..., Any], items: Iterable[tuple], workers: int) -> Iterator[Any]:
+    """`starmap` in threads, which XLA lets run together. Few are ahead, so an interruption is prompt."""
     with ThreadPoolExecutor(workers) as pool:
         ahead: collections.deque[Future] = collections.deque()
         try:
             for item in items:
-                ahead.append(pool.submit(function, item))
+                ahead.append(pool.submit(function, *item))
                 if len(ahead) > 4 * workers:
                     yield ahead.popleft().result()
             while ahead:

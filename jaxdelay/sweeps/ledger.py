@@ -1,22 +1,21 @@
 """The cells of a running sweep: their values so far, on disk and across hosts."""
 
 import io
-import json
 import math
 import time
 from pathlib import Path
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.experimental import multihost_utils
-from jaxtyping import Int
 
 from ..results import JaxdelayError
 from . import storage
-from .axes import Grid
+from .axes import Cells, Grid
 from .program import Program
-from .result import ERROR, PENDING, SweepResult, judge
+from .result import ERROR, PENDING, SweepResult, judge, repeated
 
 MAX_BYTES = 2**34
 # The least time between saves, and the most of a sweep's time that they may take.
@@ -51,28 +50,27 @@ class Ledger:
             np.full((grid.cells, *shape), np.nan if jnp.issubdtype(dtype, jnp.inexact) else 0, dtype)
             for shape, dtype in leaves
         ]
-        self.status, self.message = np.empty(grid.cells, object), np.empty(grid.cells, object)
-        self.status[:], self.message[:] = PENDING, "The sweep stopped before this cell."
+        self.status = repeated(PENDING, grid.cells)
+        self.message = repeated("The sweep stopped before this cell.", grid.cells)
+        self.pending = np.ones(grid.cells, bool)
         self.path: Path | None = None
         self.fingerprint: str | None = None
         self.save_at = math.inf
 
-    def record(self, cells: Int[np.ndarray, " cells"], outcome: list[np.ndarray] | Exception) -> None:
+    def record(self, cells: Cells, outcome: list[np.ndarray] | Exception) -> None:
         if isinstance(outcome, Exception):
-            self.status[cells], self.message[cells] = ERROR, _cause(outcome)
-            return
-        for leaf, rows in zip(self.leaves, outcome, strict=True):
-            leaf[:, *map(slice, rows.shape[1:])][cells] = rows
-        self.status[cells], self.message[cells] = judge(
-            jax.tree.unflatten(self.program.structure, outcome), cells.shape
-        )
+            self._enter(cells, [], ERROR, _cause(outcome))
+        else:
+            self._enter(
+                cells, outcome, *judge(jax.tree.unflatten(self.program.structure, outcome), cells.shape)
+            )
         if time.monotonic() > self.save_at:
             self.save()
 
-    def unfinished(self, cells: Int[np.ndarray, " cells"]) -> np.ndarray:
-        """A cell that raised is tried again on resuming, since the cause may have passed."""
-        status = self.status[cells]
-        return (status == PENDING) | (status == ERROR)
+    def _enter(self, cells: Cells, leaves: list[np.ndarray], status: Any, message: Any) -> None:
+        for leaf, rows in zip(self.leaves, leaves, strict=False):
+            leaf[:, *map(slice, rows.shape[1:])][cells] = rows
+        self.status[cells], self.message[cells], self.pending[cells] = status, message, False
 
     def result(self) -> SweepResult:
         shape = self.grid.shape
@@ -82,42 +80,39 @@ class Ledger:
     def resume(self, path: Path, fingerprint: str) -> None:
         """Take up what the file holds, if there is one, and keep it up to date from now on."""
         if path.exists():
-            header, arrays = storage.read_arrays(path)
-            if header["fingerprint"] != fingerprint:
+            stored = storage.read(path)
+            if stored.fingerprint != fingerprint:
                 raise JaxdelayError(
                     f"{path} is from another sweep: the function, its data, the axes or the version of JAX "
                     "differ. Delete it to start again, or pass another path."
                 )
-            self._take(slice(None), header["statuses"], arrays)
+            # A cell that raised is tried again, since the cause may have passed.
+            done = (stored.status != PENDING) & (stored.status != ERROR)
+            leaves = [leaf[done] for leaf in stored.leaves]
+            self._enter(np.flatnonzero(done), leaves, stored.status[done], stored.message[done])
         self.path, self.fingerprint = path, fingerprint
         self.save()
 
     def save(self) -> None:
         if self.path is not None:
-            start, result = time.monotonic(), self.result()
-            storage.write(
-                self.path, result.axes, result.values, result.status, result.message, self.fingerprint
-            )
+            start = time.monotonic()
+            storage.save(self.path, self.result(), self.fingerprint)
             self.save_at = start + max(SAVE_SECONDS, (time.monotonic() - start) / SAVE_SHARE)
 
-    def exchange(self, mine: Int[np.ndarray, " cells"]) -> None:
-        """Send this host's cells to the others, and take theirs. As bytes, so that messages travel too."""
-        table, codes = storage.encode_statuses(self.status[mine], self.message[mine])
-        values = {f"value_{k}": leaf[mine] for k, leaf in enumerate(self.leaves)}
-        buffer = io.BytesIO()
-        np.savez(buffer, cells=mine, table=json.dumps(table), status=codes, **values)  # type: ignore[arg-type]
-        sent = np.frombuffer(buffer.getbuffer(), np.uint8)
+    def exchange(self) -> None:
+        """Send this host's cells to the others, and take theirs. As a file, so that messages travel too."""
+        cells, file = np.flatnonzero(~self.pending), io.BytesIO()
+        leaves = [leaf[cells] for leaf in self.leaves]
+        mine = storage.Stored(
+            {"cell": cells}, [[]] * len(leaves), leaves, self.status[cells], self.message[cells]
+        )
+        storage.write(file, mine)
+        sent = np.frombuffer(file.getbuffer(), np.uint8)
         sizes = multihost_utils.process_allgather(np.array(len(sent)))
         parcels = multihost_utils.process_allgather(np.pad(sent, (0, sizes.max() - len(sent))))
         for parcel, size in zip(parcels, sizes, strict=True):
-            arrays = dict(np.load(io.BytesIO(parcel[:size].tobytes())))
-            self._take(arrays["cells"], json.loads(arrays["table"].item()), arrays)
-
-    def _take(self, cells: slice | np.ndarray, table: list, arrays: dict[str, np.ndarray]) -> None:
-        codes = arrays["status"].reshape(-1)
-        self.status[cells], self.message[cells] = storage.decode_statuses(table, codes)
-        for k, leaf in enumerate(self.leaves):
-            leaf[cells] = arrays[f"value_{k}"].reshape(len(codes), *leaf.shape[1:])
+            theirs = storage.read(io.BytesIO(parcel[:size].tobytes()))
+            self._enter(theirs.axes["cell"], theirs.leaves, theirs.status, theirs.message)
 
 
 def _cause(error: Exception) -> str:

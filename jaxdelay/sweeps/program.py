@@ -15,6 +15,8 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from ..results import JaxdelayError
 from .blocks import capacity, default_block, may_deadlock, power_of_two
 
+MAX_WORKING_BYTES = 2**36
+
 
 class Program:
     """A function of some shared arrays and one cell's arguments, as a jaxpr from arrays to arrays."""
@@ -56,8 +58,14 @@ class Program:
         while True:
             compiled, needed = self._compile(block)
             if block_size or block == 1 or needed <= budget:
-                return block, max(min(calls, budget // needed), 1), compiled
+                break
             block = power_of_two(block * budget // needed)
+        if needed > (limit := max(MAX_WORKING_BYTES, budget)):
+            raise JaxdelayError(
+                f"A block of {block:,} would take {needed / 2**30:,.0f} GiB of working memory, and the "
+                f"limit is {limit >> 30}. Compute less in each cell, or use a smaller block_size."
+            )
+        return block, max(min(calls, budget // needed), 1), compiled
 
     def _compile(self, block: int) -> tuple[Any, int]:
         """The call for a block of this many cells, and the bytes that it needs."""

@@ -82,12 +82,13 @@ class SweepResult:
 
     def save(self, path: str | os.PathLike) -> None:
         """Write a NumPy archive. The file is replaced whole, or not at all."""
-        storage.write(path, self.axes, self.values, self.status, self.message)
+        storage.save(path, self)
 
     @classmethod
     def load(cls, path: str | os.PathLike) -> "SweepResult":
         """Reopen a saved sweep. Its objects come back as dicts of their arrays, and its lists as tuples."""
-        return cls(*storage.read(path)[:4])
+        axes, paths, leaves, status, message, _ = storage.read(path)
+        return cls(axes, storage.nest(list(zip(paths, leaves, strict=True))), status, message)
 
     def __repr__(self) -> str:
         grid = " × ".join(f"{len(points)} {name}" for name, points in self.axes.items())
@@ -97,11 +98,15 @@ class SweepResult:
         return f"SweepResult({grid}: {counts})"
 
 
+def repeated(text: str, cells: int) -> np.ndarray:
+    """`np.full` would make a new string for each cell."""
+    return np.array([text], object).repeat(cells)
+
+
 def judge(values: Any, shape: tuple[int, ...]) -> tuple[np.ndarray, np.ndarray]:
     """The status and the message of each cell. A failed `Result` says more than the NaN it leaves."""
     cells = math.prod(shape)
-    status, message = np.empty(cells, object), np.empty(cells, object)
-    status[:], message[:] = OK, ""
+    status, message = repeated(OK, cells), repeated("", cells)
     # A design or a solution has its own verdict, and uses NaN for what does not apply.
     for leaf in jax.tree.leaves(
         values, is_leaf=lambda node: isinstance(getattr(node, "result", None), Result)

@@ -176,6 +176,13 @@ def test_bad_input_is_refused(axes, options, message):
         jd.sweep(lambda x: jnp.zeros(x), axes, **options)
 
 
+def test_a_cell_too_large_for_memory_is_refused():
+    with pytest.raises(jd.JaxdelayError, match="GiB of working memory, and the limit is 64"):
+        jd.sweep(
+            lambda x: jnp.fft.fft(x * jnp.arange(2.0**20)[:, None] + jnp.arange(2**16)).sum(), {"x": [1.0]}
+        )
+
+
 def test_outputs_of_different_structure_are_refused():
     with pytest.raises(jd.JaxdelayError, match="structure changes"):
         jd.sweep(lambda n: [1.0] * n, {"n": [1, 2]}, static="n")

@@ -1,4 +1,5 @@
 import json
+from pathlib import Path
 
 import equinox as eqx
 import jax
@@ -27,11 +28,24 @@ def test_a_saved_sweep_reopens_with_its_values_and_statuses(tmp_path):
     assert [path.name for path in tmp_path.iterdir()] == ["sweep"]
 
 
+def test_a_file_of_release_0_1_0_opens_whole():
+    result = jd.SweepResult.load(Path(__file__).with_name("sweep_v1.npz"))
+    assert {name: points.tolist() for name, points in result.axes.items()} == {
+        "x": [0, 2],
+        "mode": ["a", "b"],
+    }
+    logarithm, nothing, large = result.values["pair"]
+    np.testing.assert_allclose(logarithm, [[-np.inf] * 2, [np.log(2)] * 2])
+    assert nothing is None and large.tolist() == [[False] * 2, [True] * 2]
+    assert result.values["by_number"][3][1].tolist() == [[2, -2]] * 2
+    assert result.status.tolist() == [["nonfinite"] * 2, ["ok"] * 2] and "NaN" in result.message[0, 0]
+
+
 def test_a_failed_write_leaves_the_old_file(tmp_path, monkeypatch):
     jd.SweepResult.of({"x": [1]}, np.array([5.0])).save(tmp_path / "sweep.npz")
 
-    def full_disk(path, **_):
-        path.write_bytes(b"half")
+    def full_disk(file, **_):
+        file.write(b"half")
         raise OSError(28, "No space left on device")
 
     monkeypatch.setattr(np, "savez", full_disk)

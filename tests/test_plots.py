@@ -47,6 +47,14 @@ def test_runs_differ_in_dash_and_channels_in_colour():
     assert entries(ax)[3] == "_raw, after"
 
 
+def test_a_long_log_is_thinned_and_keeps_its_spikes_and_ends():
+    xs = np.zeros(1_000_003)
+    xs[[123_457, 123_458, -1]] = 3, -2, 1
+    ts, drawn = plots.responses(jd.Trajectory(np.arange(len(xs)), xs)).lines[0].get_data()
+    assert len(ts) < 100_000 and (ts[0], ts[-1]) == (0, len(xs) - 1)
+    assert ts[drawn != 0].tolist() == [123_457, 123_458, 1_000_002]
+
+
 def test_a_held_input_is_drawn_as_steps():
     t, u = plots.responses(LOG, inputs="u").lines[0].get_data()
     assert not (np.diff(t) * np.diff(u)).any() and u[-1] == 2

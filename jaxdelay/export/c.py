@@ -2,7 +2,6 @@
 
 import re
 import string
-import textwrap
 from importlib import resources
 from typing import Any
 
@@ -53,11 +52,8 @@ def _table(name: str, array: Any) -> str:
         raise JaxdelayError(
             "The controller contains NaN or infinity. Check `design.result` before exporting it."
         )
-    rows = [str(row).replace("[", "{").replace("]", "}") for row in array.tolist()]
-    body = "".join(
-        textwrap.fill(row, 100, initial_indent="    ", subsequent_indent="     ") + ",\n" for row in rows
-    )
-    return f"static const double {name}{''.join(f'[{k}]' for k in array.shape)} = {{\n{body}}};"
+    body = str(array.tolist()).replace("], ", "],\n    ").replace("[", "{").replace("]", "}")
+    return f"static const double {name}{''.join(f'[{k}]' for k in array.shape)} =\n    {body};"
 
 
 def _literal(text: str) -> str:

@@ -40,9 +40,12 @@ def to_control(sampled: SampledController) -> Any:
         for taps in (law.x_taps[1:], law.u_taps)
     )
     C, D = np.hstack([np.eye(m, size), -law.Ki]), -law.x_taps[0]
-    A = np.vstack(
-        [np.pad(np.eye(size, k=m), [(0, 0), (0, count)]) + on_u @ C, np.eye(count, size + count, size)]
-    )
+    # Filled in place, since A may take most of a gigabyte.
+    A = np.zeros((size + count, size + count))
+    np.fill_diagonal(A[:size, m:size], 1)
+    np.fill_diagonal(A[size:, size:], 1)
+    read = C.any(axis=0)
+    A[:size, read] += on_u @ C[:, read]
     B = np.vstack([on_x + on_u @ D, law.dt * np.eye(n)[list(law.integral)]])
     states, inputs = map(_labels, law.names)
     return _control().ss(A, B, C, D, law.dt, inputs=states, outputs=inputs)

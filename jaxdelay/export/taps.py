@@ -2,10 +2,9 @@
 
 import csv
 import io
+import itertools
 from collections.abc import Iterator
 from typing import Any
-
-import numpy as np
 
 from ..linear.sampled import SampledController, require_sampled
 
@@ -22,15 +21,18 @@ def to_table(sampled: SampledController) -> str:
 def _rows(law: SampledController) -> Iterator[tuple[Any, ...]]:
     states, inputs = ([_as_text(name) for name in names] for names in law.names)
     yield "dt", "", "", "", law.dt
-    for term, names in ("x_op", states), ("u_op", inputs), ("low", inputs), ("high", inputs):
-        for name, value in zip(names, getattr(law, term).tolist(), strict=True):
-            yield term, "", "", name, value
-    for term, names in ("feedforward", states), ("Ki", [states[i] for i in law.integral]):
-        for (i, j), value in np.ndenumerate(getattr(law, term)):
-            yield term, "", inputs[i], names[j], float(value)
-    for term, names, first in ("x_taps", states, 0), ("u_taps", inputs, 1):
-        for (lag, i, j), value in np.ndenumerate(getattr(law, term)):
-            yield term, first + lag, inputs[i], names[j], float(value)
+    # The lags, outputs and signals along the axes of each array.
+    terms: dict[str, Any] = {
+        "x_op": ([""], [""], states),
+        **dict.fromkeys(["u_op", "low", "high"], ([""], [""], inputs)),
+        "feedforward": ([""], inputs, states),
+        "Ki": ([""], inputs, [states[i] for i in law.integral]),
+        "x_taps": (range(len(law.x_taps)), inputs, states),
+        "u_taps": (range(1, len(law.u_taps) + 1), inputs, inputs),
+    }
+    for term, labels in terms.items():
+        for place, value in zip(itertools.product(*labels), getattr(law, term).ravel().tolist(), strict=True):
+            yield term, *place, value
 
 
 def _as_text(name: str) -> str:

@@ -12,6 +12,8 @@ from ..results import JaxdelayError
 DASHES = ("-", "--", ":", "-.")
 # Numbers that are zero but for rounding are drawn here on a logarithmic axis.
 FLOOR = 1e-16
+# A longer line is thinned to this many stretches, which is still dozens for each pixel.
+STRETCHES = 20_000
 
 # A line's name, and its x and y.
 Line = tuple[str, Any, Any]
@@ -32,10 +34,24 @@ def plain(text: Any) -> str:
 
 def legend(ax: Axes) -> Axes:
     if count := len(ax.get_legend_handles_labels()[0]):
-        # Seeking the emptiest corner takes seconds on a long log.
+        # Seeking the emptiest corner takes seconds among many long lines.
         crowded = sum(np.size(line.get_xdata()) for line in ax.get_lines()) > 200_000
         ax.legend(fontsize="small", ncols=1 + (count - 1) // 8, loc="upper right" if crowded else "best")
     return ax
+
+
+def thinned(x: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The first, lowest and highest point of each stretch of a long line, so that no spike is lost."""
+    length = len(y) // STRETCHES
+    if length < 10:
+        return x, y
+    starts = np.arange(0, len(y) - length, length)
+    stretches = y[: len(starts) * length].reshape(-1, length)
+    rest = np.arange(stretches.size, len(y))
+    kept = np.unique(
+        np.r_[starts, starts + stretches.argmin(axis=1), starts + stretches.argmax(axis=1), rest]
+    )
+    return x[kept], y[kept]
 
 
 def labelled(items: Any, labels: str | Sequence[str] | None, noun: str) -> list[tuple[str, Any]]:
@@ -63,7 +79,9 @@ def families(ax: Axes, groups: list[tuple[str, list[Line]]]) -> Axes:
             k = names.index(name)
             colour, dash = (k, g) if by_name else (g, k)
             label = plain(", ".join(filter(None, [name if len(names) > 1 or not group else "", group])))
-            ax.plot(x, y, color=f"C{first + colour}", linestyle=DASHES[dash % len(DASHES)], label=label)
+            ax.plot(
+                *thinned(x, y), color=f"C{first + colour}", linestyle=DASHES[dash % len(DASHES)], label=label
+            )
     return legend(ax)
 
 

@@ -5,10 +5,11 @@ from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.colors import to_rgb
 
 from ..results import JaxdelayError
 from ..trajectory import Trajectory
-from .canvas import Line, axes, channel_names, families, labelled, legend, plain
+from .canvas import Line, axes, channel_names, families, labelled, legend, plain, thinned
 
 Channels = str | int | Sequence[str | int] | None
 
@@ -42,14 +43,17 @@ def fit(log: Trajectory, simulated: Trajectory, ax: Axes | None = None, *, state
     chosen = _positions(states, names) if states is not None else range(len(names))
     ax = axes(ax, "time", plain(names[chosen[0]]) if len(chosen) == 1 else "state")
     ts, xs, model_ts, model_xs = map(np.asarray, (log.ts, log.xs, simulated.ts, simulated.xs))
-    covered = (ts >= model_ts[0]) & (ts <= model_ts[-1])
-    if not covered.any():
+    covered = slice(ts.searchsorted(model_ts[0]), ts.searchsorted(model_ts[-1], "right"))
+    if not ts[covered].size:
         raise JaxdelayError("The log and the simulation share no time. Simulate at the log's own times.")
     for colour, k in enumerate(chosen):
         error = np.interp(ts[covered], model_ts, model_xs[:, k]) - xs[covered, k]
-        label = f"model, off by {np.sqrt(np.mean(error**2)):.2g} rms"
-        ax.plot(ts, xs[:, k], f"C{colour % 10}.", ms=3, alpha=0.4, label=plain(names[k]), rasterized=True)
-        ax.plot(model_ts, model_xs[:, k], f"C{colour % 10}-", linewidth=1, label=label)
+        label = f"model, off by {np.sqrt(error @ error / len(error)):.2g} rms"
+        dots, line = thinned(ts, xs[:, k]), thinned(model_ts, model_xs[:, k])
+        # Pale and not transparent, since a dense log would hide the line.
+        pale = tuple(0.55 + 0.45 * part for part in to_rgb(f"C{colour}"))
+        ax.plot(*dots, ".", color=pale, ms=3, label=plain(names[k]), rasterized=True, zorder=1)
+        ax.plot(*line, color=f"C{colour}", linewidth=1, label=label)
     return legend(ax)
 
 

@@ -61,3 +61,8 @@ def test_each_input_can_have_its_own_dead_time():
 def test_a_bad_system_names_its_cause(system, dead_time, cause):
     with pytest.raises(jd.JaxdelayError, match=cause):
         jd.from_control(system, dead_time)
+
+
+def test_a_model_too_large_for_memory_is_refused(controller):
+    with pytest.raises(jd.JaxdelayError, match="states, and the limit is 10,000"):
+        jd.to_control(controller.sample(1e-4))

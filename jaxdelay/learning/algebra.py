@@ -9,18 +9,21 @@ from ..linear.matrix_equations import one_at_a_time
 
 Gram = Float[Array, "p p"]
 
+_cholesky_solve = one_at_a_time(lambda gram, rhs: cho_solve(cho_factor(gram, lower=True), rhs))
+_eigh = one_at_a_time(lambda gram: jnp.linalg.eigh(gram))
+
 
 def masked(gram: Gram, mask: Array, ridge: ArrayLike = 0.0) -> Gram:
     """`gram` with a ridge, and with the identity in the rows and columns that are masked out."""
     return gram * jnp.outer(mask, mask) + jnp.diag(jnp.where(mask, ridge, 1.0))
 
 
+@jax.jit
 def solve(gram: Gram, rhs: Float[ArrayLike, "p ..."]) -> Float[Array, "p ..."]:
     """gram⁻¹ rhs by Cholesky's method. It is NaN unless `gram` is positive definite."""
-    cholesky = one_at_a_time(lambda gram, rhs: cho_solve(cho_factor(gram, lower=True), rhs))
     fixed = jax.lax.stop_gradient(gram)
     return jax.lax.custom_linear_solve(
-        lambda x: gram @ x, rhs, lambda _, b: cholesky(fixed, b), symmetric=True
+        lambda x: gram @ x, rhs, lambda _, b: _cholesky_solve(fixed, b), symmetric=True
     )
 
 
@@ -38,7 +41,7 @@ def principal_directions(gram: Gram, floor: Gram) -> tuple[Gram, Gram, Bool[Arra
     of padding do no harm.
     """
     fixed = jax.lax.stop_gradient(gram)
-    variances, V = one_at_a_time(lambda gram: jnp.linalg.eigh(gram))(fixed)
+    variances, V = _eigh(fixed)
     kept = variances > quadratic(V.T, floor, V.T) + 1e-14 * variances[-1]
     mixed = kept[:, None] & ~kept
     turn = mixed * (V.T @ (gram - fixed) @ V) / jnp.where(mixed, variances[:, None] - variances, 1)

@@ -46,8 +46,10 @@ def reduced_fit(features: Features, subspace: Subspace) -> Dynamics:
     T, (r, d) = subspace.T, subspace.T.shape
     m = len(features.gram) - 2 * d
     change = jax.scipy.linalg.block_diag(T, np.eye(m), T)
-    gram, used = change @ features.gram @ change.T, jnp.pad(subspace.kept, (0, m), constant_values=True)
-    fitted = solve(masked(gram[: r + m, : r + m], used, 1e-14), gram[: r + m, r + m :]).T
+    # The ridge covers rounding errors, so it comes before the whitening that magnifies them.
+    gram = change @ (features.gram + 1e-14 * np.eye(2 * d + m)) @ change.T
+    used = jnp.pad(subspace.kept, (0, m), constant_values=True)
+    fitted = solve(masked(gram[: r + m, : r + m], used), gram[: r + m, r + m :]).T
     return fitted - np.eye(r, r + m) * ~subspace.kept[:, None]
 
 

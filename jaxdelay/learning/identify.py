@@ -15,17 +15,19 @@ from ..linear.design import Report
 from ..linear.plant import DelaySystem
 from ..results import JaxdelayError, Result, is_traced
 from ..trajectory import Trajectory
+from .layout import distinct_delays
+from .log.cells import Cells
 from .log.record import Record, condition
 from .log.resampling import as_runs
 from .log.windows import Windows
 from .models import excitation
 from .models.plants import as_plant, operating_point, unscaled
 from .models.point_delays import GIVEN, STRUCTURES
-from .models.pruning import pruned
+from .models.pruning import Pruned, pruned
 from .models.replay import replay
-from .models.survey import Survey, allowed_structures, only_if, survey
-from .plan import distinct_delays
+from .models.survey import Survey, allowed_structures, survey
 from .report import in_words
+from .staging import eagerly, either
 from .status import LearnStatus
 from .verification import supports_design
 
@@ -122,46 +124,46 @@ def identify(
     ends = distinct_delays(checks.delays(max_tau, "max_tau") if searched else tau)
     setpoint = None if setpoint is None else checks.shaped("setpoint", setpoint, runs[0].xs.shape[1:])
 
-    def look(ends: Any) -> tuple[Record, Survey]:
-        record = condition(runs, ends[-1])
+    def look(ends: Any) -> tuple[Cells, Record, Survey]:
+        cells, record = condition(runs, ends[-1])
         allowed = allowed_structures(runs, record, delayed_input)
         allowed = allowed & ~STRUCTURES[:, GIVEN if searched else GIVEN + 1].any(1)
         if delayed_input:
             allowed = allowed & STRUCTURES[:, GIVEN:, 1].any(1)
         search = "always" if searched else "never"
-        return record, survey(record, ends / record.units.span, allowed, open_loop, search=search)
+        return (
+            cells,
+            record,
+            survey(cells, record, ends / record.units.span, allowed, open_loop, search=search),
+        )
 
-    record, found = look(ends[-1:] if searched else ends)
-    if searched and not is_traced(found) and found.model.mask[-1].any() and found.model.lags[-1] < 0.4:
-        # The record of a loose bound is too coarse for the delay that it showed.
-        record, found = look(np.array([2 * found.model.lags[-1] * record.units.span]))
-    lags = (0, len(found.model.lags) - 1) if searched else tuple(range(len(ends) + 1))
-    delayed = bool(is_traced(found) or found.model.mask[1:, record.n :].any()) and delayed_input is not False
-    quiet, instrumented = (
-        functools.partial(_fit, record, found, setpoint, searched, lags, delayed, flag)
-        for flag in (False, True)
-    )
-    if is_traced(found):
-        fit = only_if(found.disturbed, instrumented, quiet())
-    else:
-        fit = instrumented() if found.disturbed else quiet()
+    with eagerly(runs, ends):
+        cells, record, found = look(ends[-1:] if searched else ends)
+        if searched and not is_traced(found):
+            mask, lags = jax.device_get((found.model.mask, found.model.lags))
+            if mask[-1].any() and lags[-1] < 0.4:
+                # The cells of a loose bound are too coarse for the delay that they showed.
+                cells, record, found = look(2 * lags[-1:] * record.units.span)
+        sparse = either(
+            found.disturbed,
+            lambda: pruned(
+                cells, record, Windows.instrumented(record, found.open_loop), found.model, searched
+            ),
+            lambda: pruned(cells, record, Windows.quiet(record), found.model, searched),
+        )
+    delayed = is_traced(found) or bool(np.asarray(found.model.mask)[1:, record.n :].any())
+    fit = _fit(record, found, sparse, setpoint, searched, delayed and delayed_input is not False)
     fit = dataclasses.replace(fit, runs=runs)
     return fit.result.raise_if_failed(fit) if throw else fit
 
 
-@functools.partial(jax.jit, static_argnames=("searched", "lags", "delayed_input", "disturbed"))
+@functools.partial(jax.jit, static_argnames=("searched", "delayed_input"))
 def _fit(
-    record: Record,
-    found: Survey,
-    setpoint: Any,
-    searched: bool,
-    lags: tuple[int, ...],
-    delayed_input: bool,
-    disturbed: bool,
+    record: Record, found: Survey, sparse: Pruned, setpoint: Any, searched: bool, delayed_input: bool
 ) -> Fit:
-    windows = Windows.instrumented(record, found.open_loop) if disturbed else Windows.quiet(record)
-    model, errors, lag_error = pruned(record, windows, found.model, searched)
-    units, used, delayed = record.units, np.array(lags), model.mask[-1].any()
+    (model, errors, lag_error), units = sparse, record.units
+    used = np.array([0, -1]) if searched else np.arange(len(model.lags) - 1)
+    delayed = model.mask[-1].any()
     point, held = operating_point(model, units, setpoint)
     delays = units.span * model.lags[used] * (delayed | (not searched))
     plant = as_plant(unscaled(model.regression.theta, units)[:, used], delays, delayed_input, point)
@@ -170,15 +172,14 @@ def _fit(
     )
     # Under a disturbance the fit is far from quadratic in the delay, so only a small error is to be believed.
     vague = delayed & (
-        (model.lags[-1] > 0.999) | (lag_error > (0.02 if disturbed else 0.25) * model.lags[-1])
+        (model.lags[-1] > 0.999) | (lag_error > jnp.where(found.disturbed, 0.02, 0.25) * model.lags[-1])
     )
     evidence = jax.lax.stop_gradient((found.model, model.regression.theta, record.rates.max()))
     supported = supports_design(*evidence) if record.m else jnp.array(True)
     result = Result.first(
         *excitation.unusable(record, found),
         # A sinusoid gives each row two equations, which is enough for a first-order plant only.
-        (found.inputs.sinusoid & (model.mask.sum() > 2 * record.m), LearnStatus.ONE_SINUSOID),
-        *excitation.unconvincing(found),
+        *excitation.unconvincing(found, found.inputs.sinusoid & (model.mask.sum() > 2 * record.m)),
         (searched & vague, LearnStatus.DELAY_NOT_FOUND),
         (~supported, LearnStatus.UNCERTAIN),
         (~held, LearnStatus.NO_EQUILIBRIUM),

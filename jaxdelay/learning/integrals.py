@@ -2,51 +2,77 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Float
 
-from ..results import Result, is_traced
-from .features import Features, Layout, lifted_moments, lifted_taps
-from .log.record import Units
+from .. import checks
+from ..results import JaxdelayError, Result, is_traced
+from .features import Features, features
+from .layout import MOST_SIZE, Layout, choose_layout, distinct_delays, require_room
+from .log.cells import Cells
+from .log.record import Record, condition
 from .log.resampling import as_runs
 from .log.windows import Windows
 from .models import excitation
-from .models.survey import Survey, only_if
+from .models.survey import Survey, allowed_structures, survey
 from .options import Safeguards, Settings, Shape
-from .plan import Plan, make_plan
 from .products import Products, window_products
-from .status import LearnStatus
+from .staging import eagerly, either
 
 # The width, in cells, of the least smoothing that gives an accurate derivative.
 _LEAST_SMOOTHING = 12
 
 
+class Summary(NamedTuple):
+    """All that the compiled iteration sees of a log. No shape in it depends on the log's length."""
+
+    record: Record
+    found: Survey
+    layout: Layout
+    features: Features
+    products: Products | None
+    width: Float[Array, ""]
+    given: Bool[Array | np.ndarray, " chosen"]
+    settings: Settings
+
+    @property
+    def result(self) -> Result:
+        failures = excitation.unusable(self.record, self.found)
+        if self.settings.safeguards.verify:
+            failures += excitation.unconvincing(self.found, self.found.inputs.sinusoid)
+        return Result.first(*failures)
+
+
 class Integrals(eqx.Module):
-    """Everything that `policy_iteration` needs of a log. Its size does not depend on the log's length.
+    """Everything that `policy_iteration` needs of a log.
 
     Time is in units of the longest delay, and each channel in units of its standard deviation.
     """
 
-    layout: Layout
-    features: Features
-    products: Products | None
-    found: Survey
-    units: Units
-    rate: Float[Array, ""]
-    refusal: Int[Array, ""]
-    given: Bool[Array | np.ndarray, " chosen"]
-    settings: Settings
-    names: tuple[Any, Any] | None = eqx.field(static=True, default=None)
+    summary: Summary
+    filtered: tuple[Cells, Windows] | None  # kept for Algorithm 1, whose products depend on the basis size
+    names: tuple[Any, Any] = eqx.field(static=True)
 
     @property
     def result(self) -> Result:
         """Whether the log can be learned from. `policy_iteration` passes a refusal on."""
-        return Result(self.refusal, LearnStatus)
+        return _result(self.summary)
+
+    def resized(self, size: Any) -> "Integrals":
+        """With only the first `size` Legendre functions of each piece in use. `size` may be traced."""
+        summary = self.summary._replace(layout=self.summary.layout._replace(size=size))
+        if self.filtered is not None:
+            _, found, layout, moments, _, width, _, settings = summary
+            products = window_products(*self.filtered, width, layout, moments, found.model.hold, settings)
+            summary = summary._replace(products=products)
+        return dataclasses.replace(self, summary=summary)
+
+
+_result = jax.jit(lambda summary: summary.result)
 
 
 def integrals(
@@ -79,69 +105,61 @@ def integrals(
         open_loop: Whether the log was taken without feedback. It is assumed for step inputs only.
         safeguards: Which safeguards are on.
     """
-    plan = make_plan(
-        data,
-        tau,
-        method=method,
-        basis_size=basis_size,
-        basis=basis,
-        window=window,
-        width=width,
-        rule=rule,
-        delayed_input=delayed_input,
-        open_loop=open_loop,
-        safeguards=safeguards,
+    checks.require_doubles("learn")
+    paper = method == "paper"
+    settings = Settings(method, rule, window, safeguards, not paper and safeguards.fill and basis is None)
+    runs, delays = as_runs(data), distinct_delays(tau)
+    n, m = runs[0].xs.shape[1], runs[0].us.shape[1]
+    if not m:
+        raise JaxdelayError("The log has no inputs, so there is nothing to control. Pass us to Trajectory.")
+    if basis_size is not None and basis is None:
+        functions = checks.count("basis_size", basis_size, MOST_SIZE) * len(delays)
+        require_room(n, m, functions, bool(delayed_input), method)
+
+    with eagerly(runs, delays):
+        cells, record = condition(runs, delays[-1], offset=safeguards.offset)
+        ends = delays / record.units.span if len(delays) > 1 else np.ones(1)
+        allowed = allowed_structures(runs, record, delayed_input)
+        found = survey(cells, record, ends, allowed, open_loop, instruments=safeguards.instruments)
+    layout = choose_layout(record, found.model, ends, settings, basis_size, basis, delayed_input)
+    given = np.array([item is not None for item in (basis_size or basis, delayed_input, width, runs[0].hold)])
+
+    def over(windows: Windows, width: Any) -> tuple[Features, Any]:
+        return features(cells, record, windows, layout, found.model, settings), width
+
+    windows, width = _windows(record, width, settings)
+    short = Windows.instrumented(record, found.open_loop)
+    moments, width = either(
+        not paper and found.disturbed, lambda: over(short, short.width), lambda: over(windows, width)
     )
-    return named(build(plan), data)
-
-
-def named(built: Integrals, data: Any) -> Integrals:
-    """With the log's column names, which stay out of the compiled programs so that other names reuse them."""
-    run = as_runs(data)[0]
+    summary = Summary(record, found, layout, moments, None, width, given, settings)
+    names = runs[0].state_names, runs[0].input_names
     return (
-        dataclasses.replace(built, names=(run.state_names, run.input_names))
-        if run.state_names or run.input_names
-        else built
+        Integrals(summary, (cells, windows), names).resized(layout.size)
+        if paper
+        else Integrals(summary, None, names)
     )
 
 
-def build(plan: Plan) -> Integrals:
-    """The integrals that `plan` asks for."""
-    built = _quiet_integrals(plan)
-    if plan.settings.method == "paper" or not (is_traced(plan.found) or plan.found.disturbed):
-        return built
-    features = only_if(plan.found.disturbed, lambda: _instrumented_features(plan), built.features)
-    return dataclasses.replace(built, features=features)
-
-
-@jax.jit
-def _quiet_integrals(plan: Plan) -> Integrals:
-    record, found, layout, width, given, settings = plan
-    paper, least = settings.method == "paper", _LEAST_SMOOTHING * record.cell
-    smoothing = found.width if settings.safeguards.filter else least
-    if width is None:
-        width = 1.2 * found.width if paper else smoothing
+def _windows(record: Record, width: Any, settings: Settings) -> tuple[Windows, Any]:
+    """The filter that the features see, and the width of the method's windows, which a user may give."""
+    least = _LEAST_SMOOTHING * record.cell
+    quiet = Windows.quiet(record).width
+    smoothing = quiet if settings.safeguards.filter else least
     # Algorithm 1 lays its windows over products of the filtered log. Paired windows are the filter itself.
-    if paper or settings.window is None:
-        windows, shape = Windows(smoothing if paper else width, jnp.zeros(())), None
-    else:
-        windows, shape = Windows(least, jnp.maximum(width - least, 2 * record.cell)), settings.window
-    taps = lifted_taps(record, windows, layout, settings.rule, shape)
-    features = lifted_moments(record, windows, taps, layout, found.model)._replace(width=width)
-    products = window_products(record, windows, taps, layout, found, features, settings) if paper else None
-    failures = excitation.unusable(record, found)
-    if settings.safeguards.verify:
-        failures += [(found.inputs.sinusoid, LearnStatus.ONE_SINUSOID)]
-        failures += excitation.unconvincing(found)
-    refusal = Result.first(*failures).code
-    return Integrals(
-        layout, features, products, found, record.units, record.rates.max(), refusal, given, settings
-    )
+    if settings.method == "paper":
+        return Windows(record.cell, smoothing), 1.2 * quiet if width is None else _scaled(width, record)
+    width = smoothing if width is None else _scaled(width, record)
+    if settings.window is None:
+        return Windows(record.cell, width), width
+    room = checks.namespace(width, least).maximum(width - least, 2 * record.cell)
+    return Windows(record.cell, least, room), width
 
 
-@jax.jit
-def _instrumented_features(plan: Plan) -> Features:
-    record, found, layout = plan[:3]
-    windows = Windows.instrumented(record, found.open_loop)
-    taps = lifted_taps(record, windows, layout, plan.settings.rule)
-    return lifted_moments(record, windows, taps, layout, found.model)
+def _scaled(width: Any, record: Record) -> Any:
+    scaled = checks.shaped("width", width, ()) / record.units.span
+    low, high = Windows.limits(record)
+    if not is_traced(scaled, low) and not low <= scaled <= high:
+        low, high = (f"{limit * record.units.span:.3g}" for limit in (low, high))
+        raise JaxdelayError(f"For this log and tau, width must be between {low} and {high}, but is {width}.")
+    return scaled

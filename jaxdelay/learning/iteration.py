@@ -19,7 +19,7 @@ from ..linear.value import Value
 from ..linear.weights import integral_action
 from ..results import JaxdelayError, Result, is_traced
 from . import methods
-from .integrals import Integrals
+from .integrals import Integrals, Summary
 from .log.record import Units
 from .models.plants import as_plant, operating_point, unscaled
 from .report import LearnReport
@@ -50,57 +50,56 @@ def policy_iteration(
         integral, integral_weight: Integral action, as in `lqr`.
         throw: Whether a refusal raises. Otherwise it shows in `design.result`.
     """
-    n, m = integrals.layout.lifting.n, integrals.layout.lifting.m
+    summary, (state_names, input_names) = integrals.summary, integrals.names
+    n, m = summary.record.n, summary.record.m
     Q, R = checks.weights(Q, R, n, m)
     integral, weight = integral_action(integral, integral_weight, Q, m)
-    if integral and integrals.settings.method == "paper":
+    if integral and summary.settings.method == "paper":
         raise JaxdelayError('Algorithm 1 has no integral action. Use method="paired" with `integral`.')
     if not is_traced(delta) and not 0 < delta < 1:
         raise JaxdelayError(f"delta must lie between 0 and 1, but is {delta}.")
     if initial is not None:
         initial = as_controller(initial, DelaySystem(np.zeros((n, n)), np.zeros((n, m)), tau=0))
     setpoint = None if setpoint is None else checks.shaped("setpoint", setpoint, (n,))
-    names = integrals.names
-    design = _design(
-        dataclasses.replace(integrals, names=None) if names else integrals,
-        Q,
-        R,
-        initial,
-        delta,
-        setpoint,
-        weight,
-        integral,
-    )
-    if names:
-        controller = dataclasses.replace(design.controller, state_names=names[0], input_names=names[1])
+    design = _design(summary, Q, R, initial, delta, setpoint, _lags_in_use(summary), weight, integral)
+    # The names stay out of the compiled program, so that a log with other names reuses it.
+    if state_names or input_names:
+        controller = dataclasses.replace(design.controller, state_names=state_names, input_names=input_names)
         design = dataclasses.replace(design, controller=controller)
     return design.result.raise_if_failed(design) if throw else design
 
 
+def _lags_in_use(summary: Summary) -> np.ndarray:
+    """Which of the model's lags its plant lists: zero, then at least one delay."""
+    mask = summary.found.model.mask
+    used = [k for k in range(1, len(mask)) if is_traced(mask) or np.asarray(mask)[k].any()]
+    return np.array([0, *(used or [1])])
+
+
 @functools.partial(jax.jit, static_argnames="integral")
 def _design(
-    integrals: Integrals,
+    summary: Summary,
     Q: Array,
     R: Array,
     initial: Controller | None,
     delta: Array,
     setpoint: Any,
+    used: Array,
     weight: Any,
     integral: tuple[int, ...],
 ) -> Design:
-    settings, units, model = integrals.settings, integrals.units, integrals.found.model
-    lifting, unit = _in_log_units(integrals.layout.lifting, integral, units)
+    settings, units, model = summary.settings, summary.record.units, summary.found.model
+    lifting, unit = _in_log_units(summary.layout.lifting, integral, units)
     x_unit, u_unit, e_unit = unit[: lifting.n], units.scale[lifting.n :], unit[lifting.blocks[3]]
     weight = None if weight is None else weight * jnp.outer(e_unit, e_unit)
     Q, R = Q * jnp.outer(x_unit, x_unit), R * jnp.outer(u_unit, u_unit)
-    judge = appoint(model, integrals.layout, Q, R, integral, weight)
+    judge = appoint(model, summary.layout, Q, R, integral, weight)
     first = None if initial is None else lifting.gain(initial) * unit / u_unit[:, None]
-    problem = methods.Problem(integrals, judge, first, delta)
+    problem = methods.Problem(summary, judge, first, delta)
     paired = methods.paired if settings.fills else methods.paired_unfilled
     solved = methods.paper(problem) if settings.method == "paper" else paired(problem)
 
     point, held = operating_point(model, units, setpoint)
-    used = np.array(settings.used_lags)
     plant = as_plant(
         unscaled(model.regression.theta, units)[:, used],
         units.span * model.lags[used],
@@ -131,25 +130,27 @@ def _in_log_units(
 
 
 def _result(problem: methods.Problem, solved: methods.Solution, held: Array) -> Result:
-    integrals, judge, run = problem.integrals, problem.judge, solved.iteration
-    verify = integrals.settings.safeguards.verify
+    summary, judge, run = problem.summary, problem.judge, solved.iteration
+    verify = summary.settings.safeguards.verify
     unstable_start = (
-        ~run.evaluated & (run.length == 1) & (problem.first is not None) & (integrals.products is None)
+        ~run.evaluated & (run.length == 1) & (problem.first is not None) & (summary.products is None)
     )
     if verify and problem.first is not None:
         start = regret(*jax.lax.stop_gradient((judge, problem.first @ problem.embedding)))
         unstable_start = ~jnp.isfinite(start).all()
     trusted = ~jnp.isfinite(solved.verdict.excess) | solved.verdict.safe
     result = Result.first(
-        (verify & _too_coarse(judge, integrals.rate), LearnStatus.BASIS_TOO_SMALL),
+        (verify & _too_coarse(judge, problem.rate), LearnStatus.BASIS_TOO_SMALL),
         (verify & ~judge.stabilisable, LearnStatus.NOT_STABILISABLE),
         (unstable_start, LearnStatus.UNSTABLE_INITIAL),
         (~solved.full_rank, LearnStatus.RANK_DEFICIENT),
         (verify & ~trusted, LearnStatus.UNCERTAIN),
         (~(run.evaluated & run.converged) | (verify & ~solved.verdict.safe), LearnStatus.NOT_CONVERGED),
+        # A user who fixes the basis may want to see what too small a one does.
+        (verify & (solved.verdict.kick > 1) & ~summary.given[0], LearnStatus.FAR_FROM_OPTIMAL),
         (~held, LearnStatus.NO_EQUILIBRIUM),
     )
-    return Result(jnp.where(integrals.refusal != 0, integrals.refusal, result.code), LearnStatus)
+    return Result(jnp.where(summary.result.ok, result.code, summary.result.code), LearnStatus)
 
 
 def _too_coarse(judge: Judge, rate: Array) -> Array:

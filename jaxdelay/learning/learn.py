@@ -6,10 +6,9 @@ import numpy as np
 
 from ..linear.design import Design
 from ..results import is_traced
-from .integrals import build, named
+from .integrals import Integrals, integrals
 from .iteration import policy_iteration
 from .options import Safeguards
-from .plan import Plan, make_plan
 
 
 def learn(
@@ -50,21 +49,7 @@ def learn(
         safeguards: Which safeguards are on.
         throw: Whether a refusal raises. Otherwise it shows in `design.result`.
     """
-
-    def solve(plan: Plan) -> Design:
-        built = named(build(plan), data)
-        return policy_iteration(
-            built,
-            Q,
-            R,
-            initial=initial,
-            setpoint=setpoint,
-            integral=integral,
-            integral_weight=integral_weight,
-            throw=False,
-        )
-
-    plan = make_plan(
+    built = integrals(
         data,
         tau,
         method=method,
@@ -73,11 +58,16 @@ def learn(
         open_loop=open_loop,
         safeguards=safeguards,
     )
-    design = solve(plan)
+
+    def solve(built: Integrals) -> Design:
+        action = {"integral": integral, "integral_weight": integral_weight}
+        return policy_iteration(built, Q, R, initial=initial, setpoint=setpoint, throw=False, **action)
+
+    design = solve(built)
     if method == "paper" and basis_size is None and not is_traced(design):
         # Algorithm 1's unknowns grow so fast with the size that a smaller one often does better.
-        smaller = [plan.layout.resized(size) for size in range(1, plan.layout.lifting.size)]
-        design = min([*(solve(plan._replace(layout=layout)) for layout in smaller), design], key=_rank)
+        smaller = [solve(built.resized(size)) for size in range(1, built.summary.layout.size)]
+        design = min([*smaller, design], key=_rank)
     return design.result.raise_if_failed(design) if throw else design
 
 

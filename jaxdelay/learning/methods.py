@@ -10,10 +10,10 @@ from jaxtyping import Array, Bool, Float
 
 from ..linear.iteration import Gain, Iteration, iterate
 from ..linear.lifting import Lifting
-from ..linear.matrix_equations import Square, policy_value, riccati, riccati_solution
+from ..linear.matrix_equations import Square, one_at_a_time, optimum, policy_value, riccati_solution
 from .algebra import solve
-from .evaluation import bellman_least_squares, fixed_point, paired_fit, paired_residual, reduced_fit
-from .integrals import Integrals
+from .evaluation import Dynamics, bellman_least_squares, fixed_point, paired_fit, paired_residual, reduced_fit
+from .integrals import Summary
 from .products import excited_subspace
 from .verification import Judge, Verdict, embedding, lifted_model, verdict
 
@@ -22,7 +22,7 @@ _FLOORS = np.array([1.0, 10.0, 100.0, 1e9])
 
 
 class Problem(NamedTuple):
-    integrals: Integrals
+    summary: Summary
     judge: Judge
     first: Gain | None
     delta: Float[Array, ""]
@@ -30,7 +30,7 @@ class Problem(NamedTuple):
     @property
     def lifting(self) -> Lifting:
         """The learner's lifting, with the integrators."""
-        return dataclasses.replace(self.integrals.layout.lifting, integral=self.judge.lifting.integral)
+        return dataclasses.replace(self.summary.layout.lifting, integral=self.judge.lifting.integral)
 
     @property
     def embedding(self) -> np.ndarray:
@@ -40,9 +40,14 @@ class Problem(NamedTuple):
     def W(self) -> Square:
         return self.embedding @ self.judge.W @ self.embedding.T
 
+    @property
+    def rate(self) -> Float[Array, ""]:
+        """The log's bandwidth."""
+        return self.summary.record.rates.max()
+
     def verdict(self, K: Gain) -> Verdict:
-        judge, integrals, K = jax.lax.stop_gradient((self.judge, self.integrals, K))
-        return verdict(judge, integrals.found.model, integrals.rate, K @ self.embedding)
+        evidence = self.judge, self.summary.found.model, self.rate, K @ self.embedding
+        return verdict(*jax.lax.stop_gradient(evidence))
 
 
 class Solution(NamedTuple):
@@ -57,45 +62,53 @@ class Solution(NamedTuple):
 
 def paired(problem: Problem) -> Solution:
     """Paired windows, with the directions below the noise floor filled from the point-delay model."""
-    integrals, R, W = problem.integrals, problem.judge.R, problem.W
-    layout, safeguards = integrals.layout, integrals.settings.safeguards
-    prior = jnp.hstack(lifted_model(integrals.found.model, layout.lifting, (layout.x_size, layout.u_size)))
+    layout = problem.summary.layout
+    prior = jnp.hstack(lifted_model(problem.summary.found.model, layout.lifting, layout.sizes()))
+    floor, run, judged = _lowest_floor(*jax.lax.stop_gradient((problem, prior)))
+    dynamics, directions = paired_fit(problem.summary.features, layout.active, prior, floor)
+    F, G = _with_integrators(dynamics, np.eye(len(prior)), problem.lifting)
+    K, P = _differentiable(F, G, problem.W, problem.judge.R, run)
+    return Solution(K, P, run, judged, directions, _residual(problem, dynamics, K, P), jnp.array(True))
+
+
+@one_at_a_time
+@jax.jit
+def _lowest_floor(problem: Problem, prior: Dynamics) -> tuple[Array, Iteration, Verdict]:
+    """The first noise floor whose gain agrees with the model, or else the one with the best verdict."""
+    summary, safeguards = problem.summary, problem.summary.settings.safeguards
     floors = jnp.asarray(safeguards.noise_floor * _FLOORS[: None if safeguards.verify else 1])
 
-    def attempt(rung: Array) -> tuple[Iteration, Verdict]:
-        dynamics, _ = paired_fit(integrals.features, layout.active, prior, floors[rung])
+    @jax.jit
+    def attempt(floor: Array) -> tuple[Array, Iteration, Verdict]:
+        dynamics, _ = paired_fit(summary.features, summary.layout.active, prior, floor)
         F, G = _with_integrators(dynamics, np.eye(len(prior)), problem.lifting)
-        run = _solve(*jax.lax.stop_gradient((F, G, W, R, problem.first, problem.delta)))
+        run = _solve(F, G, problem.W, problem.judge.R, problem.first, problem.delta)
         judged = problem.verdict(run.K[-1])
-        return run, judged._replace(excess=jnp.where(run.evaluated & run.converged, judged.excess, np.inf))
+        excess = jnp.where(run.evaluated & run.converged, judged.excess, np.inf)
+        return floor, run, judged._replace(excess=excess)
 
     def climb(carry: Any) -> Any:
-        rung, _, *best = carry
-        run, judged = attempt(rung)
-        old = best[2]
-        better = (rung == 0) | jnp.where(judged.safe == old.safe, judged.excess < old.excess, judged.safe)
-        best = jax.tree.map(lambda new, old: jnp.where(better, new, old), [rung, run, judged], best)
-        return rung + 1, judged.safe & judged.consistent, *best
+        rung, _, best = carry
+        tried = attempt(floors[rung])
+        new, old = tried[2], best[2]
+        better = (rung == 0) | jnp.where(new.safe == old.safe, new.excess < old.excess, new.safe)
+        best = jax.tree.map(lambda new, old: jnp.where(better, new, old), tried, best)
+        return rung + 1, new.safe & new.consistent, best
 
-    start: Any = (0, False, 0, *jax.tree.map(jnp.zeros_like, jax.eval_shape(attempt, 0)))
-    _, _, rung, run, judged = jax.lax.while_loop(lambda c: (c[0] < len(floors)) & ~c[1], climb, start)
-    dynamics, directions = paired_fit(integrals.features, layout.active, prior, floors[rung])
-    K, P = _optimum(*_with_integrators(dynamics, np.eye(len(prior)), problem.lifting), W, R, run)
-    return Solution(K, P, run, judged, directions, _residual(problem, dynamics, K, P), jnp.array(True))
+    start: Any = 0, False, jax.tree.map(jnp.zeros_like, attempt.eval_shape(floors[0]))
+    return jax.lax.while_loop(lambda carry: (carry[0] < len(floors)) & ~carry[1], climb, start)[2]
 
 
 def paired_unfilled(problem: Problem) -> Solution:
     """Paired windows on the excited directions alone. The gain along the others is zero."""
-    integrals, R = problem.integrals, problem.judge.R
-    subspace = excited_subspace(
-        integrals.layout, integrals.features, integrals.settings.safeguards.noise_floor
-    )
-    dynamics, r = reduced_fit(integrals.features, subspace), len(subspace.kept)
+    summary, R = problem.summary, problem.judge.R
+    subspace = excited_subspace(summary.layout, summary.features, summary.settings.safeguards.noise_floor)
+    dynamics, r = reduced_fit(summary.features, subspace), len(subspace.kept)
     F, G = _with_integrators(dynamics, subspace.back, problem.lifting)
     T, back = (jax.scipy.linalg.block_diag(part, np.eye(len(F) - r)) for part in subspace[:2])
     W, first = back.T @ problem.W @ back, None if problem.first is None else problem.first @ back
     run = _solve(*jax.lax.stop_gradient((F, G, W, R, first, problem.delta)))
-    K, P, run = _lifted(T, *_optimum(F, G, W, R, run), run, problem.first)
+    K, P, run = _lifted(T, *_differentiable(F, G, W, R, run), run, problem.first)
     full = subspace.back @ jnp.hstack([dynamics[:, :r] @ subspace.T, dynamics[:, r:]])
     residual = _residual(problem, full, K, P)
     return Solution(K, P, run, problem.verdict(K), subspace.kept.sum() + len(R), residual, jnp.array(True))
@@ -103,7 +116,7 @@ def paired_unfilled(problem: Problem) -> Solution:
 
 def paper(problem: Problem) -> Solution:
     """Algorithm 1. Without a first gain it starts from the model's; its limit does not depend on that."""
-    products, R = problem.integrals.products, problem.judge.R
+    products, R = problem.summary.products, problem.judge.R
     assert products is not None
     T, back, kept = products.subspace
     first = problem.judge.K @ problem.embedding.T if problem.first is None else problem.first
@@ -131,10 +144,10 @@ def _with_integrators(dynamics: Array, back: Any, lifting: Lifting) -> tuple[Squ
 
 def _solve(F: Square, G: Array, W: Square, R: Array, first: Gain | None, delta: Array) -> Iteration:
     """Policy iteration on fitted dynamics, with a Lyapunov equation a step, or else its limit directly."""
-    improve = solve(R, G.T)
     if first is None:
-        P, stable = riccati(F, G @ improve, W)
-        return Iteration((improve @ P)[None], P[None], jnp.array(1), stable, stable)
+        K, P, stable = optimum(F, G, W, R)
+        return Iteration(K[None], P[None], jnp.array(1), stable, stable)
+    improve = solve(R, G.T)
 
     def step(K: Gain) -> tuple[Square, Gain, Array]:
         P, stable = policy_value(F, G, W, R, K)
@@ -143,7 +156,7 @@ def _solve(F: Square, G: Array, W: Square, R: Array, first: Gain | None, delta: 
     return iterate(step, first, delta)
 
 
-def _optimum(F: Square, G: Array, W: Square, R: Array, run: Iteration) -> tuple[Gain, Square]:
+def _differentiable(F: Square, G: Array, W: Square, R: Array, run: Iteration) -> tuple[Gain, Square]:
     """The iteration's last gain and value, differentiable through the Riccati equation."""
     improve = solve(R, G.T)
     P = riccati_solution(F, G @ improve, W, run.P[-1])
@@ -161,5 +174,5 @@ def _lifted(
 def _residual(problem: Problem, dynamics: Array, K: Gain, P: Square) -> Float[Array, ""]:
     d, cost = len(dynamics), problem.W + K.T @ problem.judge.R @ K
     return paired_residual(
-        *jax.lax.stop_gradient((problem.integrals.features, dynamics, P[:d, :d], cost[:d, :d]))
+        *jax.lax.stop_gradient((problem.summary.features, dynamics, P[:d, :d], cost[:d, :d]))
     )

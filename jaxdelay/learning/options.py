@@ -51,8 +51,7 @@ class Settings:
     rule: str
     window: Shape | None
     safeguards: Safeguards
-    fills: bool = False
-    used_lags: tuple[int, ...] = ()
+    fills: bool
 
     def __post_init__(self) -> None:
         for name, choices in ("method", METHODS), ("rule", RULES):

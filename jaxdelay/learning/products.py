@@ -2,18 +2,19 @@
 
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
 from .algebra import masked, principal_directions, solve
-from .features import Features, Layout, evaluate, quadrature_rule
-from .log.record import Record
-from .log.windows import Taps, Windows, over_windows
-from .models.survey import Survey
+from .features import Features, evaluate, lifted_taps, quadrature_rule
+from .layout import Layout
+from .log.cells import Cells
+from .log.moments import Sums, gram_of, over_log
+from .log.windows import Windows, over_windows
 from .options import Settings
 
-MOST_DIRECTIONS = 64
 # A window of Algorithm 1 spans at most this many steps between filtered samples, and one starts every
 # `_HOP` steps.
 _STEPS, _HOP = 32, 2
@@ -41,6 +42,7 @@ class Products(NamedTuple):
     equations: Float[Array, ""]
 
 
+@jax.jit
 def excited_subspace(layout: Layout, features: Features, noise_floor: float) -> Subspace:
     """The principal directions of the lifted state whose amplitude is `noise_floor` times the noise's."""
     d, select = layout.lifting.dimension, layout.selection
@@ -50,37 +52,54 @@ def excited_subspace(layout: Layout, features: Features, noise_floor: float) -> 
 
 
 def window_products(
-    record: Record,
-    windows: Windows,
-    taps: Taps,
+    cells: Cells,
+    smoothing: Windows,
+    width: Array,
     layout: Layout,
-    found: Survey,
     features: Features,
+    hold: Array,
     settings: Settings,
 ) -> Products:
-    """Integrate the filtered log's products over overlapping windows."""
+    """Filter the log with `smoothing`, and integrate its products over overlapping windows of this width."""
     subspace = excited_subspace(layout, features, settings.safeguards.noise_floor)
-    d, r, (feature, channel) = layout.lifting.dimension, len(subspace.kept), layout.positions()
+    sums = over_log(_product_sums, cells, smoothing, width, layout, features.mean, subspace.T, hold, settings)
+    return _projected(sums.products, subspace)
+
+
+@jax.jit
+def _product_sums(
+    cells: Cells,
+    smoothing: Windows,
+    width: Array,
+    layout: Layout,
+    mean: Array,
+    T: Array,
+    hold: Array,
+    settings: Settings,
+) -> Sums:
+    (r, d), (feature, channel) = T.shape, layout.positions()
     i, j = np.triu_indices(r)
-    s = 2 * np.arange(_STEPS + 1) * windows.stride * record.cell / features.width - 1
+    s = 2 * np.arange(_STEPS + 1) * smoothing.stride * smoothing.cell / width - 1
     rule = quadrature_rule("simpson" if settings.rule == "simpson" else "trapezoid", _STEPS)[1]
     weights = (s <= 1) * rule * evaluate(settings.window or (lambda s: (1 - s * s) ** 4), s)
 
-    def summand(integrals: Array, valid: Array) -> tuple[Array, Array]:
-        signals = integrals[:, feature, channel] - features.mean
-        xi, u, rate = signals[:, :d] @ subspace.T.T, signals[:, d:-d], signals[:, -d:] @ subspace.T.T
-        change = xi[:, i] * rate[:, j] + rate[:, i] * xi[:, j]
-        products = jnp.hstack(
-            [change, xi[:, i] * xi[:, j], (u[:, :, None] * xi[:, None]).reshape(len(u), -1)]
-        )
-        steps = np.arange(len(valid)) - np.arange(0, len(valid) - _STEPS, _HOP)[:, None]
+    def summand(integrals: Array, valid: Array) -> Array:
+        signals = integrals[feature, channel] - mean[:, None]
+        xi, u, rate = T @ signals[:d], signals[d:-d], T @ signals[-d:]
+        change, cross = xi[i] * rate[j] + rate[i] * xi[j], (u[:, None] * xi).reshape(-1, len(valid))
+        steps = np.arange(len(valid))[:, None] - np.arange(0, len(valid) - _STEPS, _HOP)
         band = jnp.where((steps >= 0) & (steps <= _STEPS), weights[steps.clip(0, _STEPS)], 0)
-        whole = (band != 0) @ ~valid == 0
-        rows = (whole[:, None] * band) @ products
-        return rows.T @ rows, whole.sum()
+        whole = ~((band != 0) & ~valid[:, None]).any(0)
+        return gram_of(jnp.vstack([whole, jnp.vstack([change, xi[i] * xi[j], cross]) @ (band * whole)]))
 
-    gram, count = over_windows(record, windows, taps, summand, hold=found.model.hold, overlap=_STEPS)
-    q, used = len(i), subspace.kept[i] & subspace.kept[j]
+    taps = lifted_taps(smoothing, layout.lifting.x_basis, settings.rule)
+    return Sums(over_windows(cells, smoothing, taps, summand, hold=hold, overlap=_STEPS))
+
+
+@jax.jit
+def _projected(sums: Array, subspace: Subspace) -> Products:
+    i, j = np.triu_indices(len(subspace.kept))
+    q, used, gram = len(i), subspace.kept[i] & subspace.kept[j], sums[1:, 1:]
     changes, cross, total = gram[:q, :q], gram[:q, q:], gram[q:, q:]
     values = solve(masked(changes, used, 1e-12 * jnp.diag(changes).max()), cross)
-    return Products(subspace, values, total - cross.T @ values, total, count)
+    return Products(subspace, values, total - cross.T @ values, total, sums[0, 0])

@@ -55,16 +55,16 @@ class LearnReport(Report):
 
     @classmethod
     def of(cls, problem: Problem, solved: Solution, plant: DelaySystem) -> "LearnReport":
-        integrals = jax.lax.stop_gradient(problem.integrals)
-        layout, found, units = integrals.layout, integrals.found, integrals.units
-        size = jnp.maximum(layout.x_size, layout.u_size) if layout.mixing is None else len(layout.mixing)
+        summary = jax.lax.stop_gradient(problem.summary)
+        layout, found, units = summary.layout, summary.found, summary.record.units
+        size = jnp.maximum(*layout.sizes()) if layout.mixing is None else len(layout.mixing)
         evidence = problem.judge, found.model, solved.K @ problem.embedding, units.scale, units.span
         return cls(
             jnp.asarray(size),
-            layout.u_size > 0,
+            jnp.asarray(layout.past_inputs),
             found.model.hold,
             found.disturbed,
-            integrals.features.width * units.span,
+            summary.width * units.span,
             found.model.windows,
             solved.directions,
             layout.selection.any(1).sum() + plant.m,
@@ -74,8 +74,8 @@ class LearnReport(Report):
             solved.iteration.length - 1,
             *solved.verdict,
             jax.lax.stop_gradient(evidence),
-            integrals.given,
-            integrals.settings,
+            summary.given,
+            summary.settings,
         )
 
     @property

@@ -91,3 +91,8 @@ class LearnStatus(Status):
         "No constant input holds the plant that the log shows at this setpoint. Choose one at which it "
         "can rest (a velocity must be zero, for example), or leave setpoint out.",
     )
+    FAR_FROM_OPTIMAL = (
+        17,
+        "The controller would cost over twice the optimum of the plant that the log shows: the log is too "
+        'weak for it, or tau is too small. Probe harder or for longer, check tau, and use method="paired".',
+    )

@@ -8,13 +8,14 @@ import numpy as np
 import scipy.linalg
 from jaxtyping import Array, Bool, Complex, Float
 
+from ..analysis.characteristic import bordered
 from ..linear.basis import Legendre
 from ..linear.iteration import Gain
 from ..linear.lifting import Lifting, lift
-from ..linear.matrix_equations import Square, lyapunov, riccati
+from ..linear.matrix_equations import Square, lyapunov, optimum
 from ..linear.weights import state_weight
 from .algebra import solve
-from .features import Layout
+from .layout import Layout
 from .models.plants import as_plant
 from .models.point_delays import Model
 
@@ -76,14 +77,14 @@ def appoint(
         Legendre(b.ends, max(b.size, _LEAST_SIZE) * bool(b.size)) for b in (own.x_basis, own.u_basis)
     )
     lifting = Lifting(x_basis, u_basis, n, own.m, integral)
-    x_size, u_size = (jnp.maximum(size, _LEAST_SIZE) * (size > 0) for size in (layout.x_size, layout.u_size))
-    F, G = lifted_model(model, lifting, (x_size, u_size))
-    improve = solve(R, G.T)
-    W = state_weight(F, G @ improve, Q, integral, weight)
-    P, stabilisable = riccati(F, G @ improve, W)
+    # Up to the least size the judge does not depend on the layout's, so a batch of sizes shares one.
+    sizes = layout.sizes(_LEAST_SIZE if own.size <= _LEAST_SIZE else jnp.maximum(layout.size, _LEAST_SIZE))
+    F, G = lifted_model(model, lifting, sizes)
+    W = state_weight(F, G @ solve(R, G.T), Q, integral, weight)
+    K, P, stabilisable = optimum(F, G, W, R)
     kicks = jnp.pad(model.regression.theta[..., n:].sum(1), ((0, len(F) - n), (0, 0)))
     starts = jnp.hstack([kicks, lifting.constants])
-    return Judge(lifting, (x_size, u_size), F, G, W, R, improve @ P, P, stabilisable, starts)
+    return Judge(lifting, sizes, F, G, W, R, K, P, stabilisable, starts)
 
 
 def embedding(small: Lifting, large: Lifting) -> Float[np.ndarray, "small large"]:
@@ -107,17 +108,11 @@ def verdict(judge: Judge, model: Model, rate: Array, K: Gain) -> Verdict:
     An error Δ in the coefficients changes the loop, broken at the input, by Δ's response to the regressors
     that a signal added there would cause. The loop stays stable while that change is below one.
     """
-    n, lifting, theta = judge.lifting.n, judge.lifting, model.regression.theta
-    s = 1j * rate * np.geomspace(0.01, 100, 96)
+    n, s = judge.lifting.n, 1j * rate * np.geomspace(0.01, 100, 96)
+    plant, law = as_plant(model.regression.theta, model.lags, True), judge.lifting.controller(K)
+    channels = np.r_[:n, -plant.m : 0]  # the loop's equations have the integrators between x and u
+    response = _inverse(jax.vmap(lambda s: bordered(plant, law, s))(s))[:, channels][:, :, channels]
     shifts = jnp.exp(-s[:, None] * model.lags)
-    plant = s[:, None, None] * np.eye(n, theta.shape[2]) - jnp.einsum("wk,ikc->wic", shifts, theta)
-    controller = lifting.controller(K)
-    nodes, weights = lifting.x_basis.quadrature(lifting.size + 12)
-    kernels = jnp.concatenate([controller.K1(nodes), controller.Ku(nodes)], axis=-1)
-    law = jnp.tensordot(weights * jnp.exp(s[:, None] * nodes), kernels, 1)
-    law += jnp.hstack([controller.K0, np.eye(lifting.m)])
-    law += controller.Ki @ np.eye(theta.shape[2])[list(lifting.integral)] / s[:, None, None]
-    response = _inverse(jnp.concatenate([plant, law], axis=1))
     regressors = shifts[:, :, None, None] * model.possible[..., None] * response[:, None]
     regressors = regressors.reshape(len(s), model.mask.size, -1)
     seen = regressors.conj().swapaxes(1, 2) @ (
@@ -136,8 +131,8 @@ def verdict(judge: Judge, model: Model, rate: Array, K: Gain) -> Verdict:
 def supports_design(model: Model, theta: Array, rate: Array) -> Bool[Array, ""]:
     """Whether an ordinary controller for the coefficients `theta` would be safe on the model's evidence."""
     n, m, history = len(theta), theta.shape[2] - len(theta), Legendre(np.ones(1), _LEAST_SIZE)
-    sizes = (_LEAST_SIZE * model.mask[1:, channels].any() for channels in (slice(n), slice(n, None)))
-    layout = Layout(Lifting(history, history, n, m), next(sizes), next(sizes), None)
+    past = model.mask[1:, :n].any(), model.mask[1:, n:].any()
+    layout = Layout(Lifting(history, history, n, m), _LEAST_SIZE, *past, None)
 
     def judge_of(theta: Array) -> Judge:
         variant = model._replace(regression=model.regression._replace(theta=theta))

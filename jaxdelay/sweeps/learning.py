@@ -11,10 +11,10 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from .. import checks
-from ..learning.integrals import Integrals, build
+from ..learning.integrals import Summary, integrals
 from ..learning.iteration import policy_iteration
+from ..learning.layout import MOST_SIZE
 from ..learning.log.resampling import as_runs
-from ..learning.plan import Plan, make_plan
 from ..linear.controller import Controller, require_fit
 from ..linear.cost import excess
 from ..linear.design import Design
@@ -65,7 +65,7 @@ def sweep_learning(
     planning, solving, sweeping = _sorted_options(options)
     planning["basis_size"] = int(sizes.max())
     if planning.get("delayed_input") is None:
-        planning["delayed_input"] = bool(make_plan(runs, tau, **planning).layout.u_size)
+        planning["delayed_input"] = bool(integrals(runs, tau, **planning).summary.layout.past_inputs)
     # Clocks and delays fix shapes, so they go as bytes and tuples, which `sweep` holds static.
     shared = {
         "runs": [(np.asarray(run.ts, float).tobytes(), run.xs, run.us, run.hold) for run in runs],
@@ -80,7 +80,7 @@ def sweep_learning(
 
 
 def _axes(basis_sizes: Any, noise: Any, seeds: Any, n: int) -> dict[str, np.ndarray]:
-    sizes = [checks.count("Each basis size", size, 48) for size in np.atleast_1d(basis_sizes).tolist()]
+    sizes = [checks.count("Each basis size", size, MOST_SIZE) for size in np.atleast_1d(basis_sizes).tolist()]
     noise = np.atleast_1d(checks.real_array("noise", noise))
     if not sizes or not noise.size:
         raise JaxdelayError(
@@ -95,11 +95,11 @@ def _axes(basis_sizes: Any, noise: Any, seeds: Any, n: int) -> dict[str, np.ndar
 
 
 def _sorted_options(options: dict[str, Any]) -> list[dict[str, Any]]:
-    """The keywords of `make_plan`, of `policy_iteration` and of `sweep`. A failed cell never raises."""
+    """The keywords of `integrals`, of `policy_iteration` and of `sweep`. A failed cell never raises."""
     known = [
         {p.name for p in inspect.signature(function).parameters.values() if p.kind is p.KEYWORD_ONLY}
         - {"basis", "basis_size", "static", "shared", "throw"}
-        for function in (make_plan, policy_iteration, sweep)
+        for function in (integrals, policy_iteration, sweep)
     ]
     if unknown := options.keys() - {"throw"}.union(*known):
         choices = ", ".join(sorted(set().union(*known)))
@@ -130,24 +130,26 @@ def _cells(
         added = noise * jax.random.normal(jax.random.fold_in(jax.random.key(seed), k), xs.shape)
         # Without the barrier XLA draws the noise again for each reader.
         noisy.append(Trajectory(np.frombuffer(ts), jax.lax.optimization_barrier(xs + added), us, hold))
-    plan = make_plan(noisy, tau, **options[0])
+    built = integrals(noisy, tau, **options[0])
 
-    def solve(built: Integrals) -> Design:
-        return policy_iteration(built, *weights, throw=False, **options[1])
+    def solve(size: Array) -> Design:
+        return policy_iteration(built.resized(size), *weights, throw=False, **options[1])
 
-    built = jax.vmap(lambda size: build(plan._replace(layout=plan.layout.resized(size))))(sizes)
-    # In a batch every size takes as many iterations as the slowest, which only an accelerator can afford.
-    designs = jax.lax.map(solve, built, batch_size=None if jax.default_backend() == "cpu" else len(sizes))
+    designs = jax.vmap(solve)(sizes)
     laws = designs.controller
     values = {"K0": laws.K0, "K1": laws.K1.weights, "Ku": laws.Ku.weights, "result": designs.result}
     return (
-        values if truth is None else values | jax.vmap(lambda law: _judged(law, plan, weights, *truth))(laws)
+        values
+        if truth is None
+        else values | jax.vmap(lambda law: _judged(law, built.summary, weights, *truth))(laws)
     )
 
 
-def _judged(law: Controller, plan: Plan, weights: Any, plant: DelaySystem, size: int) -> dict[str, Array]:
+def _judged(
+    law: Controller, summary: Summary, weights: Any, plant: DelaySystem, size: int
+) -> dict[str, Array]:
     # With concrete delays, plant and controller share their pieces of history, which halves the model.
-    ends = plan.layout.lifting.x_basis.ends * plan.record.units.span
+    ends = summary.layout.lifting.x_basis.ends * summary.record.units.span
     law = eqx.tree_at(lambda law: (law.K1.basis.ends, law.Ku.basis.ends), law, (ends, ends))
     plant = eqx.tree_at(lambda plant: plant.tau, plant, np.array(plant.tau))
     kick, constant = excess(plant, law, *weights, basis_size=size)

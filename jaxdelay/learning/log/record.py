@@ -1,29 +1,22 @@
-"""The one pass over every sample: filter, decimate, scale, and measure the noise and the bandwidth.
+"""A log's cells in standard units, and what they show of its noise and its bandwidth.
 
-One filter acts on states and inputs alike, so the result still obeys a linear plant's equations. From here on
-time is in units of the span (the longest delay) and each channel in units of its standard deviation, which is
-why no result depends on the log's units. Concrete logs stay in NumPy, so a new length compiles nothing.
+From here on time is in units of the span (the longest delay) and each channel in units of its standard
+deviation, which is why no result depends on the log's units.
 """
 
-import functools
 import math
 from typing import Any, NamedTuple
 
-import jax
-import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Float
 
 from ... import checks
-from ...results import JaxdelayError, is_traced
+from ...results import JaxdelayError
 from ...trajectory import Trajectory
+from ..staging import pieces
+from .cells import CELLS_PER_SPAN, STRIDE, Cells, decimate
 from .resampling import Stretch, even_stretches
 
-# Decimation leaves between this many cells to a span and twice as many.
-CELLS_PER_SPAN = 48
-# Each stretch starts on a multiple of this many cells, which is the longest stride between windows.
-STRIDE = 4
-_LENGTHS = 2**11, 2**13, 2**15, 2**17
 _MOST_CHANNELS = 100
 _SIXTH_DIFFERENCE = np.array([1, -6, 15, -20, 15, -6, 1]) / math.comb(12, 6) ** 0.5
 
@@ -37,10 +30,8 @@ class Units(NamedTuple):
 
 
 class Record(NamedTuple):
-    """Every run as one row of cells per channel: x, then u read as continuous, then u read as held."""
+    """What is known of a log before any model is fitted to it."""
 
-    cells: Float[Array, "n+2m length"]
-    stretch: Int[Array, " length"]  # which stretch a cell belongs to; -1 in padding
     cell: Float[Array, ""]  # a cell's duration
     interval: Float[Array, ""]  # between samples
     duration: Float[Array, ""]  # a stretch's mean duration
@@ -48,7 +39,7 @@ class Record(NamedTuple):
     rates: Float[Array, " n"]  # each state's root-mean-square frequency
     moving: Bool[Array, " channels"]
     steps: Bool[Array, ""]  # whether the inputs are steps, which are held and are not feedback
-    centred: Float[Array, ""]  # 1 to allow for an offset, else 0
+    centred: float  # 1 to allow for an offset, else 0
     uneven: Bool[Array, ""]
     units: Units
 
@@ -61,8 +52,8 @@ class Record(NamedTuple):
         return self.moving.shape[-1] - self.n
 
 
-def condition(runs: list[Trajectory], longest_delay: Any, *, offset: bool = True) -> Record:
-    """The record of these runs, for windows that look back as far as `longest_delay`."""
+def condition(runs: list[Trajectory], longest_delay: Any, *, offset: bool = True) -> tuple[Cells, Record]:
+    """The cells and the record of these runs, for windows that look back as far as `longest_delay`."""
     n, m = runs[0].xs.shape[1], runs[0].us.shape[1]
     if not 0 < n <= n + m <= _MOST_CHANNELS:
         raise JaxdelayError(
@@ -70,90 +61,46 @@ def condition(runs: list[Trajectory], longest_delay: Any, *, offset: bool = True
             "channels in all. Check that xs and us have one row per sample."
         )
     stretches, dt, uneven = even_stretches(runs, longest_delay)
-    span, level = _decimation(longest_delay, dt)
-    xp = checks.namespace(stretches, level)
-    cells, stretch = _joined([_decimated(one, level) for one in stretches])
-    factor, used = 2.0**level, stretch >= 0
-    total = xp.maximum(used.sum(), 1)
-    mean = cells.sum(1) / total
-    cells -= (mean := xp.concatenate([mean[: n + m], mean[n : n + m]]))[:, None] * used
-    variance = xp.einsum("ct,ct->c", cells, cells)[: n + m] / total
-    moving = variance > (1e-13 * mean[: n + m]) ** 2
-    scale = xp.sqrt(xp.where(moving, variance, 1))
-    if not offset:
-        cells, mean = cells + mean[:, None] * used, 0 * mean
-    cells /= xp.concatenate([scale, scale[n:]])[:, None]
-    noise, cell = _noise(stretches) / scale[:n] ** 2 / factor, factor * dt / span
-    return Record(
-        cells,
-        stretch,
+    clock = checks.namespace(longest_delay, dt)
+    span = clock.maximum(longest_delay, dt)
+    level = clock.maximum(clock.floor(clock.log2(span / dt / CELLS_PER_SPAN) + 1e-6), 0).astype(int)
+    cells, mean, scale, moving = _standardised(decimate(stretches, level), offset)
+    noise, cell = _noise(stretches) / scale[:n] ** 2 / 2.0**level, 2.0**level * dt / span
+    return cells, Record(
         cell,
-        cell / factor,
-        total * cell / len(stretches),
+        dt / span,
+        (cells.stretch >= 0).sum() * cell / len(stretches),
         noise,
-        _rates(cells[:n], stretch, noise) / cell,
+        _rates(cells.rows[0], cells.stretch, noise) / cell,
         moving,
         _steps(runs, span / dt),
-        xp.asarray(float(offset)),
-        xp.asarray(uneven),
-        Units(mean[: n + m], scale, span),
+        float(offset),
+        uneven,
+        Units(mean, scale, span),
     )
 
 
-def _decimation(longest_delay: Any, dt: Any) -> tuple[Any, Any]:
-    """The span, and how many times to halve the sampling rate. The samples' values play no part."""
-    xp = checks.namespace(longest_delay, dt)
-    span = xp.maximum(longest_delay, dt)
-    return span, xp.maximum(xp.floor(xp.log2(span / dt / CELLS_PER_SPAN) + 1e-6), 0).astype(int)
+def _standardised(cells: Cells, offset: bool) -> tuple[Cells, Array, Array, Array]:
+    """The cells, rescaled in place, and each channel's mean, standard deviation and whether it moves."""
+    xp, used, (xs, us, held) = checks.namespace(cells), cells.stretch >= 0, cells.rows
+    count, n = xp.maximum(used.sum(), 1), len(xs)
+    mean = xp.concatenate([xs.sum(1), us.sum(1)]) / count
 
+    def centred(ys: Array, mean: Array) -> Array:
+        ys -= mean[:, None]
+        ys *= used
+        return ys
 
-def _decimated(stretch: Stretch, level: Any) -> tuple[Float[Array, "n+2m length"], Any]:
-    """The cells of one stretch at 2**level samples to a cell, and how many of them are not padding."""
-    xp, held = checks.namespace(stretch, level), stretch.held.T
-    # The continuous input that moves the sampled states as the held one did, to third order in the interval.
-    equivalent = (7 * (held[:, 1:-2] + held[:, 2:-1]) - held[:, :-3] - held[:, 3:]) / 12
-    rows = [*stretch.xs[2:-1].T, *stretch.us[2:-1].T, *equivalent]
-    samples = len(rows[0])
-    if not is_traced(level):
-        cells = _spline_filter(xp.stack(rows), 2 ** int(level))
-        return cells, cells.shape[1]
-
-    def padded(factor: int, ys: Array) -> tuple[Array, int]:
-        cells = _spline_filter(ys, factor)
-        return jnp.pad(cells, ((0, 0), (0, samples - cells.shape[1]))), cells.shape[1]
-
-    branches = [
-        functools.partial(padded, 2**k) for k in range(max(samples // CELLS_PER_SPAN, 1).bit_length() + 1)
-    ]
-    return jax.lax.switch(level, branches, jnp.stack(rows))
-
-
-def _spline_filter(ys: Float[Array, "channels samples"], factor: int) -> Float[Array, "channels cells"]:
-    """Every `factor`-th sample after a cubic B-spline, whose zeros lie where aliases would come from."""
-    count = ys.shape[1] // factor
-    if factor == 1 or count < 4:
-        return ys if factor == 1 else ys[:, :0]
-    phases = ys[:, : count * factor].reshape(len(ys), count, factor) @ _spline(factor)
-    return phases[:, :-3, 0] + phases[:, 1:-2, 1] + phases[:, 2:-1, 2] + phases[:, 3:, 3]
-
-
-@functools.cache
-def _spline(factor: int) -> Float[np.ndarray, "factor 4"]:
-    box = np.fft.rfft(np.ones(factor) / factor, 4 * factor)
-    return np.fft.irfft(box**4).reshape(4, factor).T
-
-
-def _joined(parts: list[tuple[Any, Any]]) -> tuple[Float[Array, "n+2m length"], Any]:
-    """The stretches end to end, and padded to one of few lengths so that logs share compiled programs."""
-    xp, lengths = checks.namespace(parts), [-(-cells.shape[1] // STRIDE) * STRIDE for cells, _ in parts]
-    total = sum(lengths)
-    bucket = next((size for size in _LENGTHS if total <= size), 0)
-    lengths[-1] += bucket - total if bucket else -total % 2 ** (total.bit_length() - 3)
-    blocks, labels = [], []
-    for k, ((cells, count), length) in enumerate(zip(parts, lengths, strict=True)):
-        blocks += [cells, np.zeros((len(cells), length - cells.shape[1]))]
-        labels.append(checks.namespace(count).where(np.arange(length) < count, np.int32(k), np.int32(-1)))
-    return xp.hstack(blocks), checks.namespace(labels).concatenate(labels)
+    xs, us, held = centred(xs, mean[:n]), centred(us, mean[n:]), centred(held, mean[n:])
+    variance = xp.concatenate([xp.einsum("ct,ct->c", ys, ys) for ys in (xs, us)]) / count
+    moving = variance > (1e-13 * mean) ** 2
+    scale = xp.sqrt(xp.where(moving, variance, 1))
+    if not offset:
+        xs, us, held = centred(xs, -mean[:n]), centred(us, -mean[n:]), centred(held, -mean[n:])
+    xs /= scale[:n, None]
+    us /= scale[n:, None]
+    held /= scale[n:, None]
+    return cells._replace(rows=[xs, us, held]), mean * offset, scale, moving
 
 
 def _noise(stretches: list[Stretch]) -> Float[Array, " n"]:
@@ -180,10 +127,14 @@ def _rates(xs: Float[Array, "n length"], stretch: Any, noise: Float[Array, " n"]
 def _steps(runs: list[Trajectory], samples_per_span: Any) -> Any:
     """Whether every input changes seldom and by large steps, or only switches between two levels."""
     xp = checks.namespace(runs)
-    us = xp.hstack([run.us.T for run in runs])
-    low, high = us.min(1, keepdims=True), us.max(1, keepdims=True)
-    jumps = xp.abs(us[:, 1:] - us[:, :-1])
-    changes = (jumps > 0).sum(1)
-    seldom = changes * checks.namespace(samples_per_span).maximum(samples_per_span, 20) < 2 * us.shape[1]
-    large = jumps.sum(1) > changes * (high - low)[:, 0] / 8
-    return ((seldom & large) | ((us == low) | (us == high)).all(1)).all() & (len(us) > 0)
+    parts = [run.us[rows].T for run in runs for rows in pieces(len(run.us), xp is not np, overlap=1)]
+    low, high, changes, travel = np.inf, -np.inf, 0, 0.0
+    for part in parts:
+        us = part.copy()
+        jumps = xp.abs(us[:, 1:] - us[:, :-1])
+        low, high = xp.minimum(low, us.min(1)), xp.maximum(high, us.max(1))
+        changes, travel = changes + (jumps > 0).sum(1), travel + jumps.sum(1)
+    samples, swing = sum(len(run.us) for run in runs), changes * (high - low)
+    seldom = changes * checks.namespace(samples_per_span).maximum(samples_per_span, 20) < 2 * samples
+    two_levels = travel >= swing * (1 - 1e-9)
+    return ((seldom & (travel > swing / 8)) | two_levels).all() & bool(len(parts[0]))

@@ -5,12 +5,14 @@ The time stamps alone decide the weights, so the samples may be traced.
 
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 from jaxtyping import Array, Float
 
 from ... import checks
 from ...results import JaxdelayError, is_traced
 from ...trajectory import Trajectory
+from ..staging import pieces
 from ..status import LearnStatus
 
 _FEWEST_SAMPLES = 16
@@ -41,26 +43,27 @@ def as_runs(data: Any) -> list[Trajectory]:
         )
     if runs[0].xs.ndim != 2:
         raise JaxdelayError("data is a batch of trajectories. Use vmap over it, or pass a list of runs.")
-    return list(runs)
+    # Slicing a concrete JAX array would compile a program for each length.
+    return jax.tree.map(lambda array: checks.namespace(array).asarray(array), list(runs))
 
 
 def even_stretches(runs: list[Trajectory], span: Any) -> tuple[list[Stretch], Any, Any]:
     """The runs' stretches between gaps, their common interval, and whether traced stamps were uneven."""
     dt: Any = (runs[0].ts[-1] - runs[0].ts[0]) / max(len(runs[0].ts) - 1, 1)
-    uneven = False
+    uneven = np.False_
     for run in runs:
         uneven = uneven | ~_on_clock(run.ts, dt)
     if is_traced(uneven) or not uneven:
         stretches = [Stretch(run.xs, run.us, run.us) for run in runs if len(run.ts) >= _FEWEST_SAMPLES]
     else:
-        pieces = [piece for run in runs for piece in _between_gaps(run, 0.0 if is_traced(span) else span)]
-        dt, uneven = min((_interval(ts)[0] for ts, _ in pieces), default=1.0), False
-        if sum(ts[-1] for ts, _ in pieces) > _MOST_SAMPLES * dt:
+        parts = [part for run in runs for part in _between_gaps(run, 0.0 if is_traced(span) else span)]
+        dt, uneven = min((_interval(ts)[0] for ts, _ in parts), default=1.0), np.False_
+        if sum(ts[-1] for ts, _ in parts) > _MOST_SAMPLES * dt:
             raise JaxdelayError(
                 f"At the finest run's interval of {dt:g}, the log has over {_MOST_SAMPLES:,} samples. Check "
                 "that every run uses the same unit of time."
             )
-        stretches = [_resample(ts, ys, runs[0].xs.shape[1], dt) for ts, ys in pieces]
+        stretches = [_resample(ts, ys, runs[0].xs.shape[1], dt) for ts, ys in parts]
     if not stretches:
         raise JaxdelayError(LearnStatus.TOO_SHORT.message)
     return stretches, dt, uneven
@@ -68,7 +71,10 @@ def even_stretches(runs: list[Trajectory], span: Any) -> tuple[list[Stretch], An
 
 def _on_clock(ts: Float[Array, " samples"], dt: Any) -> Any:
     xp = checks.namespace(ts, dt)
-    error = xp.abs(ts - ts[0] - dt * np.arange(len(ts), dtype=float)).max()
+    error = 0.0
+    for rows in pieces(len(ts), xp is not np):
+        clock = dt * xp.arange(rows.start, rows.stop, dtype=float)
+        error = xp.maximum(error, xp.abs(ts[rows] - ts[0] - clock).max())
     return (dt > 0) & (error <= 1e-4 * dt + 4e-16 * xp.abs(ts[-1]))
 
 
@@ -100,18 +106,25 @@ def _interval(ts: np.ndarray) -> tuple[float, np.ndarray]:
 
 
 def _resample(ts: np.ndarray, ys: Float[Array, "samples channels"], n: int, dt: float) -> Stretch:
-    grid = dt * np.arange(int(ts[-1] / dt + 1e-3) + 2)
-    before = np.clip(np.searchsorted(ts, grid, side="right") - 1, 0, len(ts) - 2)
-    first = np.clip(before[:-1] - 1, 0, len(ts) - 4)
-    cubic: Any = 0.0
-    for i in range(4):
-        factors = [(grid[:-1] - ts[first + j]) / (ts[first + i] - ts[first + j]) for j in range(4) if j != i]
-        cubic = cubic + np.prod(factors, axis=0)[:, None] * ys[first + i]
     # The input went on changing during dropped rows, so those are filled in before it is held.
     us, ticks = ys[:, n:] - ys[0, n:], _interval(ts)[1][:, None]
     levels = us[:-1] + (us[1:] - us[:-1]) * (ticks - 1) / (2 * ticks)
-    area = _running_sum(levels * np.diff(ts)[:, None])[before] + levels[before] * (grid - ts[before])[:, None]
-    return Stretch(cubic[:, :n], cubic[:, n:], ys[0, n:] + (area[1:] - area[:-1]) / dt)
+    areas = _running_sum(levels * np.diff(ts)[:, None])
+
+    def piece(rows: slice) -> Stretch:
+        grid = dt * np.arange(rows.start, rows.stop + 1)
+        before = np.clip(np.searchsorted(ts, grid, side="right") - 1, 0, len(ts) - 2)
+        near = np.clip(before[:-1] - 1, 0, len(ts) - 4) + np.arange(4)[:, None]
+        nodes = ts[near]
+        cubic: Any = 0.0
+        for i in range(4):
+            a, b, c = ((grid[:-1] - nodes[j]) / (nodes[i] - nodes[j]) for j in range(4) if j != i)
+            cubic = cubic + (a * b * c)[:, None] * ys.take(near[i], axis=0)
+        area = areas[before] + levels[before] * (grid - ts[before])[:, None]
+        return Stretch(cubic[:, :n], cubic[:, n:], ys[0, n:] + (area[1:] - area[:-1]) / dt)
+
+    parts = map(piece, pieces(int(ts[-1] / dt + 1e-3) + 1, is_traced(ys)))
+    return Stretch(*map(checks.namespace(ys).concatenate, zip(*parts, strict=True)))
 
 
 def _running_sum(rows: Float[Array, "rows channels"]) -> Float[Array, "rows+1 channels"]:

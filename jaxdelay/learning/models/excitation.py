@@ -7,7 +7,6 @@ from jaxtyping import Array, Bool, Float
 from ..algebra import solve
 from ..log.record import Record
 from ..status import LearnStatus
-from .point_delays import PLAIN
 from .survey import Survey
 
 # A misfit of more than this share of the derivative may hide an unstable mode that feedback held down. A
@@ -41,10 +40,11 @@ def unusable(record: Record, found: Survey) -> Failures:
     ]
 
 
-def unconvincing(found: Survey) -> Failures:
+def unconvincing(found: Survey, one_sinusoid: Bool[Array, ""]) -> Failures:
     """The reasons for which a model of this log cannot be trusted."""
-    most = jnp.where(jnp.asarray(PLAIN)[found.model.structure], _MOST_MISFIT, _MOST_MISFIT_ELABORATE)
+    most = jnp.where(found.model.plain, _MOST_MISFIT, _MOST_MISFIT_ELABORATE)
     return [
+        (one_sinusoid, LearnStatus.ONE_SINUSOID),
         ((significance(found) < 4).any(), LearnStatus.INEFFECTIVE_INPUT),
         ((found.misfit > most) & ~found.open_loop, LearnStatus.UNEXPLAINED),
     ]

@@ -7,21 +7,26 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
+from ..log.cells import Cells
 from ..log.record import Record
-from ..log.windows import Windows, moments
-from .point_delays import SEARCHED, Model, assess, best_of, lag_step, lag_taps
+from ..log.windows import Windows
+from .point_delays import SEARCHED, Model, assess, best_of, lag_step, lag_sums
 
 _SPACING, _MOST_STEPS = 1 / 48, 16
 
+Log = tuple[Cells, Record, Windows]
 
+
+@jax.jit
 def search_lag(
-    record: Record, windows: Windows, lags: Array, allowed: Bool[Array, " structures"]
+    cells: Cells, record: Record, windows: Windows, lags: Array, allowed: Bool[Array, " structures"]
 ) -> tuple[Array, Array]:
     """The lags with the free one found, and the structures left to choose from at those lags.
 
     Each structure is scanned and refined by itself, since a needless term would bias the lag.
     """
-    fixed, structures = jax.lax.stop_gradient((record, windows, lags)), jnp.asarray(np.flatnonzero(SEARCHED))
+    log, structures = (cells, record, windows), jnp.asarray(np.flatnonzero(SEARCHED))
+    fixed = jax.lax.stop_gradient((log, lags))
 
     def refine(job: tuple[Array, Array]) -> tuple[Any, Array]:
         structure, start = job
@@ -47,26 +52,26 @@ def search_lag(
     starts = grid[jnp.where(~rising[:-1] & rising[1:], scores, np.inf).argmin(0)]
     scores, found = jax.lax.map(refine, (structures, starts))
     best = best_of(scores, allowed[structures])
-    lags = _at_minimum(record, windows, lags.at[-1].set(found[best]), structures[best])
+    lags = _at_minimum(log, lags.at[-1].set(found[best]), structures[best])
     return lags, allowed & (~SEARCHED | (np.arange(len(SEARCHED)) == structures[best]))
 
 
-def _models(record: Record, windows: Windows, lags: Array, free: Array, structures: Array) -> Model:
-    lags = lags.at[-1].set(free)
-    sums = moments(record, windows, lag_taps(record, windows, lags), thin=True)
-    return jax.lax.map(lambda structure: assess(record, windows, sums, lags, structure), structures)
+def _models(log: Log, lags: Array, free: Array, structures: Array) -> Model:
+    (cells, record, windows), lags = log, lags.at[-1].set(free)
+    sums = lag_sums(cells, windows, lags).moments(record)
+    return jax.lax.map(lambda structure: assess(record, sums, lags, structure), structures)
 
 
 @jax.custom_jvp
-def _at_minimum(record: Record, windows: Windows, lags: Array, structure: Array) -> Float[Array, " lags"]:
+def _at_minimum(log: Log, lags: Array, structure: Array) -> Float[Array, " lags"]:
     """`lags`, whose free one is at this structure's best already, with the derivatives that this implies."""
     return lags
 
 
 @_at_minimum.defjvp
 def _at_minimum_jvp(primals: Any, tangents: Any) -> Any:
-    def improved(record: Record, windows: Windows, lags: Array, structure: Array) -> Array:
-        fit = _models(record, windows, lags, lags[-1], structure[None]).regression
+    def improved(log: Log, lags: Array, structure: Array) -> Array:
+        fit = _models(log, lags, lags[-1], structure[None]).regression
         return lags.at[-1].add(jnp.where(lags[-1] < 1, lag_step(jax.tree.map(lambda leaf: leaf[0], fit)), 0))
 
-    return primals[2], jax.jvp(improved, primals, tangents)[1]
+    return primals[1], jax.jvp(improved, primals, tangents)[1]

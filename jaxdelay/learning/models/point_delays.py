@@ -4,7 +4,6 @@ The lags are 0, the given delays, and one free lag. A structure says which of th
 which for the inputs, and whether the input is held.
 """
 
-import functools
 from typing import NamedTuple
 
 import jax
@@ -13,8 +12,10 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from ..algebra import masked, quadratic, solve
+from ..log.cells import Cells
+from ..log.moments import Moments, Sums, window_sums
 from ..log.record import Record
-from ..log.windows import Moments, Windows, moments
+from ..log.windows import Windows
 
 NOW, GIVEN, FREE = range(3)
 # The delayed lags of the states, and the lags of the inputs.
@@ -30,7 +31,7 @@ STRUCTURES = np.array([[(k in (NOW, *x), k in u) for k in range(3)] for x, u in 
 HELD = np.repeat([False, True], len(_TERMS))
 SEARCHED = np.asarray(STRUCTURES[:, FREE].any(1))
 # A structure with more terms than one delay needs can mimic a delay that it does not have.
-PLAIN = STRUCTURES.sum((1, 2)) - STRUCTURES[:, NOW + 1 :, 0].any(1) * STRUCTURES[:, NOW, 1] <= 2
+_PLAIN = STRUCTURES.sum((1, 2)) - STRUCTURES[:, NOW + 1 :, 0].any(1) * STRUCTURES[:, NOW, 1] <= 2
 
 _STATE_DELAY = _TERMS.index(((GIVEN,), (NOW,)))
 
@@ -61,7 +62,8 @@ class Model(NamedTuple):
 
     regression: Regression
     lags: Float[Array, " lags"]
-    structure: Int[Array, ""]
+    hold: Bool[Array, ""]
+    plain: Bool[Array, ""]  # whether it has no more terms than one delay needs
     mask: Bool[Array, "lags channels"]
     mean: Float[Array, "lags+2 channels"]
     score: Float[Array, ""]  # lower is better
@@ -75,15 +77,16 @@ class Model(NamedTuple):
     possible: Bool[Array, "lags channels"]
     possible_gram: Float[Array, "p p"]
 
-    @property
-    def hold(self) -> Bool[Array, ""]:
-        return jnp.asarray(HELD)[self.structure]
 
-
-def lag_taps(record: Record, windows: Windows, lags: Float[Array, " lags"]) -> Array:
+def lag_taps(windows: Windows, lags: Float[Array, " lags"]) -> Array:
     """Taps for each lag, then for the derivative now and at the free lag."""
-    values, slopes = windows.taps(record, lags)
+    values, slopes = windows.taps(lags)
     return jnp.hstack([values, slopes[:, :1], slopes[:, -1:]])
+
+
+@jax.jit
+def lag_sums(cells: Cells, windows: Windows, lags: Float[Array, " lags"]) -> Sums:
+    return window_sums(cells, windows, lag_taps(windows, lags))
 
 
 def regress(sums: Moments, mask: Bool[Array, "lags channels"], n: int) -> Regression:
@@ -129,17 +132,21 @@ def lag_step(regression: Regression) -> Float[Array, ""]:
     return -(weights @ regression.slope) / (weights @ regression.curvature + 1e-30)
 
 
-def assess(record: Record, windows: Windows, sums: Moments, lags: Array, structure: Array) -> Model:
+@jax.jit
+def assess(record: Record, sums: Moments, lags: Array, structure: Array) -> Model:
     """The model of one structure."""
     n, terms, hold = record.n, jnp.asarray(STRUCTURES)[structure], jnp.asarray(HELD)[structure]
     mask = terms[np.r_[NOW, [GIVEN] * (len(lags) - 2), FREE]][:, np.repeat([0, 1], [n, record.m])]
     sums = sums.reading(hold, n)
     fit, unknowns = regress(sums, mask, n), mask.sum()
     # A held input puts kinks in the states, which sums over samples miss to second order in the interval.
-    kinks = hold * (record.rates.max() * record.interval) ** 2 / 8
+    # Behind a delay they fall between the samples, and the error follows the input's own frequencies.
+    power = jnp.diag(sums.covariance).reshape(sums.mean.shape)[:, n:]
+    fastest = (power[len(lags)] / (power[0] + 1e-30) * mask[1:, n:].any()).max(initial=0)
+    kinks = hold * jnp.maximum(record.rates.max() ** 2, fastest) * record.interval**2 / 8
     floor, spare = (_NEGLIGIBLE + kinks**2) * fit.signal, jnp.maximum(sums.independent - unknowns, 1)
     variance = fit.residual / spare * jnp.maximum(sums.independent, 1) / spare
-    if windows.own_inputs is not None:
+    if sums.instruments is not None:
         # The past must not predict the residual by more than chance.
         surplus = sums.instruments - unknowns
         bias = jnp.maximum(fit.predicted - variance * (surplus + 3 * jnp.sqrt(2 * surplus)), 0)
@@ -158,9 +165,9 @@ def assess(record: Record, windows: Windows, sums: Moments, lags: Array, structu
     # Two lags that all but coincide would make a derivative too, out of large terms that cancel.
     close = jnp.abs(lags[1:-1] - lags[-1]) * record.rates.max() < 0.4
     sound &= ~(close[:, None] & mask[1:-1] & mask[-1]).any()
-    counts = sums.windows, sums.independent
+    kind, counts = (hold, jnp.asarray(_PLAIN)[structure]), (sums.windows, sums.independent)
     return Model(
-        fit, lags, structure, mask, sums.mean, score, sound, variance, bias, fits, *counts, mask, fit.gram
+        fit, lags, *kind, mask, sums.mean, score, sound, variance, bias, fits, *counts, mask, fit.gram
     )
 
 
@@ -177,19 +184,23 @@ def _differencing(record: Record, sums: Moments, fit: Regression, lags: Array) -
     return jnp.sqrt(jnp.maximum(share, 1e-30)) * (lags**2 * jnp.mean(record.rates**2) < 1)
 
 
-def best_model(record: Record, windows: Windows, lags: Array, allowed: Bool[Array, " structures"]) -> Model:
+def best_model(record: Record, sums: Moments, lags: Array, allowed: Bool[Array, " structures"]) -> Model:
     """The model with the best score at these lags. At most one allowed structure may use the free lag."""
-    sums = moments(record, windows, lag_taps(record, windows, lags))
     order = jnp.argsort(~allowed, stable=True)[: (~SEARCHED).sum() + 1]
-    models = jax.lax.map(functools.partial(assess, record, windows, sums, lags), order)
-    best = best_of(jnp.where(models.sound, models.score, np.inf), allowed[order])
-    model = jax.tree.map(lambda leaf: leaf[best], models)
+    fixed = jax.lax.stop_gradient((record, sums, lags))
+
+    def standing(structure: Array) -> tuple[Array, Array, Array]:
+        model = assess(*fixed, structure)
+        return jnp.where(model.sound, model.score, np.inf), model.fits, model.mask
+
+    scores, fits, masks = jax.lax.map(standing, order)
+    model = assess(record, sums, lags, order[best_of(scores, allowed[order])])
     # A weak log lets a sparser structure win where the given state delay is real. If the log does not rule
     # that delay out, its terms count as unknown, not as zero.
     charge = _CHARGE * record.n**2 * (len(lags) - 2)
-    rivals = (order % len(_TERMS) == _STATE_DELAY) & allowed[order] & models.fits & models.sound
-    rivals &= (models.score - charge < model.score + 15) & (record.rates.max() > 0.25)
-    possible = model.mask | (models.mask & rivals[:, None, None]).any(0)
+    rivals = (order % len(_TERMS) == _STATE_DELAY) & allowed[order] & fits
+    rivals &= (scores - charge < model.score + 15) & (record.rates.max() > 0.25)
+    possible = model.mask | (masks & rivals[:, None, None]).any(0)
     gram = sums.reading(model.hold, record.n).gram[: possible.size, : possible.size]
     return model._replace(possible=possible, possible_gram=masked(gram, possible.reshape(-1), _RIDGE))
 

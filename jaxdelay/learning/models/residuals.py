@@ -7,8 +7,10 @@ import numpy as np
 from jaxtyping import Array, Bool, Float
 
 from ..algebra import solve
+from ..log.cells import Cells
+from ..log.moments import Moments, Sums, window_sums
 from ..log.record import Record
-from ..log.windows import NARROWEST, Windows, moments
+from ..log.windows import NARROWEST, Windows
 from .point_delays import Model, lag_taps, leftover
 
 _WIDER = 4
@@ -21,17 +23,23 @@ class Inputs(NamedTuple):
     feedback_only: Bool[Array, ""]
 
 
-def high_band(record: Record, model: Model, width: Array) -> tuple[Float[Array, " n"], Inputs]:
+def high_band_sums(cells: Cells, quiet: Windows, lags: Array) -> Sums:
+    """Third differences of a model's features in narrow windows, then a channel and its second difference."""
+    narrow, windows = (
+        Windows(quiet.cell, NARROWEST * quiet.cell),
+        Windows(quiet.cell, quiet.width, 3 * quiet.cell),
+    )
+    fast = jnp.diff(jnp.pad(lag_taps(narrow, lags), ((3, 0), (0, 0))), 3, axis=0)
+    nearby = windows.taps(jnp.minimum(quiet.width / 8, 0.5) * np.arange(3))[0]
+    return window_sums(cells, windows, jnp.hstack([fast, nearby @ np.array([[0, 1], [1, -2], [0, 1]])]))
+
+
+def high_band(record: Record, model: Model, sums: Moments) -> tuple[Float[Array, " n"], Inputs]:
     """The variance per cell of a white disturbance on each derivative, and what the inputs hold.
 
     A disturbance is what the residual holds beyond sensor noise above the band of any smooth probe, where the
     model's own errors have died away.
     """
-    narrow, quiet = Windows(NARROWEST * record.cell, jnp.zeros(())), Windows(width, 3 * record.cell)
-    fast = jnp.diff(jnp.pad(lag_taps(record, narrow, model.lags), ((3, 0), (0, 0))), 3, axis=0)
-    lags = jnp.minimum(width / 8, 0.5) * np.arange(3)
-    curved = quiet.taps(record, lags)[0] @ np.array([[0, 1], [1, -2], [0, 1]])
-    sums = moments(record, quiet, jnp.hstack([fast, curved]))
     residual, noise_gain = leftover(sums.reading(model.hold, record.n), model.regression.theta)
     channels = slice(record.n + record.m)
     covariance = sums.covariance.reshape(sums.mean.shape * 2)[-2:, channels, -2:, channels]
@@ -50,15 +58,15 @@ def _inputs(covariance: Float[Array, "2 channels 2 channels"], noise: Float[Arra
     return Inputs((pair[0, 1] ** 2 > 0.98 * pair[0, 0] * pair[1, 1]).any(), follows.any())
 
 
-def slow_misfit(
-    record: Record, model: Model, width: Array, disturbance: Float[Array, " n"]
-) -> Float[Array, ""]:
-    """The share of a derivative's slow motion that the model leaves unexplained.
+def slow_sums(cells: Cells, quiet: Windows, lags: Array, duration: Array) -> Sums:
+    """A model's features in wide windows. They pass little sensor noise, so a slow mode stands out."""
+    windows = Windows(quiet.cell, jnp.clip(duration / 4, quiet.width, _WIDER * quiet.width), scale=_WIDER)
+    return window_sums(cells, windows, lag_taps(windows, lags))
 
-    Wide windows pass little sensor noise, so a slow mode that is not measured stands out in them.
-    """
-    windows = Windows(jnp.clip(record.duration / 4, width, _WIDER * width), jnp.zeros(()), scale=_WIDER)
-    sums = moments(record, windows, lag_taps(record, windows, model.lags), hold=model.hold, thin=True)
+
+def slow_misfit(record: Record, model: Model, sums: Moments, disturbance: Float[Array, " n"]) -> Array:
+    """The share of a derivative's slow motion that the model leaves unexplained."""
+    sums = sums.reading(model.hold, record.n)
     residual, noise_gain = leftover(sums, model.regression.theta)
     expected = noise_gain @ record.noise + disturbance * sums.noise[0, 0] + model.variance
     beyond = residual - expected * (1.5 + 4 * jnp.sqrt(2 / jnp.maximum(sums.independent, 1)))

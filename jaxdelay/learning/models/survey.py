@@ -1,24 +1,23 @@
 """What kind of log this is: which delays it shows, whether its input is held, and whether it is disturbed."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
-import equinox.internal as eqxi
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
 from ... import checks
-from ...results import is_traced
 from ...trajectory import Trajectory
+from ..log.cells import Cells
+from ..log.moments import Sums, over_log
 from ..log.record import Record
 from ..log.windows import Windows
+from ..staging import either
 from .lag_search import search_lag
-from .point_delays import HELD, NOW, PLAIN, SEARCHED, STRUCTURES, Model, best_model
-from .residuals import Inputs, high_band, slow_misfit
-
-T = TypeVar("T")
+from .point_delays import HELD, NOW, SEARCHED, STRUCTURES, Model, best_model, lag_sums
+from .residuals import Inputs, high_band, high_band_sums, slow_misfit, slow_sums
 
 
 class Survey(NamedTuple):
@@ -27,21 +26,9 @@ class Survey(NamedTuple):
     model: Model
     disturbed: Bool[Array, ""]
     open_loop: Bool[Array, ""]
-    width: Float[Array, ""]  # of the quiet windows
     misfit: Float[Array, ""]  # the share of a derivative that is neither explained, noise nor a disturbance
     inputs: Inputs
-    settled: Bool[Array, ""]  # whether another lag could add nothing
-
-
-def only_if(needed: Any, compute: Callable[[], T], otherwise: T) -> T:
-    """`compute()` where it is needed. A plain call compiles it, and a batch runs it, only if it is."""
-    if not is_traced(needed):
-        return compute() if needed else otherwise
-
-    def choose() -> T:
-        return jax.tree.map(lambda new, old: jnp.where(needed, new, old), compute(), otherwise)
-
-    return jax.lax.cond(eqxi.unvmap_any(needed), choose, lambda: jax.tree.map(jnp.asarray, otherwise))
+    unsettled: Bool[Array, ""]  # whether another lag could explain more
 
 
 def allowed_structures(runs: list[Trajectory], record: Record, delayed_input: bool | None) -> Any:
@@ -56,6 +43,7 @@ def allowed_structures(runs: list[Trajectory], record: Record, delayed_input: bo
 
 
 def survey(
+    cells: Cells,
     record: Record,
     given: Any,
     allowed: Any,
@@ -64,61 +52,61 @@ def survey(
     instruments: bool = True,
     search: str = "if needed",
 ) -> Survey:
-    """Survey a record with these delays, in spans. `search` is "always", "never" or "if needed"."""
-    xp = checks.namespace(given)
-    lags = xp.concatenate([np.zeros(1), given, np.ones(1)])
+    """Survey a log with these delays, in spans. `search` is "always", "never" or "if needed"."""
+    lags = checks.namespace(given).concatenate([np.zeros(1), given, np.ones(1)])
     without_feedback = record.steps if open_loop is None else np.bool_(open_loop)
+    quiet, short = Windows.quiet(record), Windows.instrumented(record, without_feedback)
 
-    def explain(fit: Callable[..., Survey], find: Callable[..., Any], known: Any) -> Survey:
+    def quiet_fit(lags: Array, allowed: Array) -> Survey:
+        sums = over_log(_quiet_sums, cells, quiet, lags, record.duration)
+        return _quiet_fit(record, sums, lags, allowed, without_feedback, np.bool_(instruments))
+
+    def instrumented_fit(lags: Array, allowed: Array) -> Survey:
+        return _instrumented_fit(record, over_log(lag_sums, cells, short, lags), lags, allowed, found)
+
+    def explain(fit: Callable[[Array, Array], Survey], windows: Windows) -> Survey:
         def with_free_lag() -> Survey:
-            return fit(record, *find(record, lags, allowed, known), known)
+            return fit(*search_lag(cells.sample(), record, windows, lags, allowed))
 
         if search == "always":
             return with_free_lag()
-        first = fit(record, lags, allowed & ~SEARCHED, known)
-        unsettled = checks.namespace(first.settled).logical_not(first.settled)
-        return first if search == "never" else only_if(unsettled, with_free_lag, first)
+        first = fit(lags, allowed & ~SEARCHED)
+        return either(search != "never" and first.unsettled, with_free_lag, lambda: first)
 
-    quiet = explain(_quiet_fit, _quiet_search, without_feedback)
-    if not instruments:
-        return quiet._replace(disturbed=jnp.array(False))
-    return only_if(quiet.disturbed, lambda: explain(_instrumented_fit, _instrumented_search, quiet), quiet)
+    found = explain(quiet_fit, quiet)
+    return either(instruments and found.disturbed, lambda: explain(instrumented_fit, short), lambda: found)
 
 
 @jax.jit
-def _quiet_fit(record: Record, lags: Array, allowed: Array, open_loop: Array) -> Survey:
-    windows = Windows.quiet(record)
-    model = best_model(record, windows, lags, allowed)
-    fit, (intensity, inputs) = model.regression, high_band(record, model, windows.width)
-    white = intensity * (windows.taps(record, lags[:1])[0] ** 2).sum()
+def _quiet_sums(cells: Cells, windows: Windows, lags: Array, duration: Array) -> list[Sums]:
+    arguments = cells, windows, lags
+    return [lag_sums(*arguments), high_band_sums(*arguments), slow_sums(*arguments, duration)]
+
+
+@jax.jit
+def _quiet_fit(
+    record: Record, sums: list[Sums], lags: Array, allowed: Array, open_loop: Array, instruments: Array
+) -> Survey:
+    fitted, high, wide = (band.moments(record) for band in sums)
+    model = best_model(record, fitted, lags, allowed)
+    fit, (intensity, inputs) = model.regression, high_band(record, model, high)
+    white = intensity * fitted.noise[0, 0]
     # Within a window a disturbance moves the state, which biases its rate. Feedback spreads the bias.
     biased = intensity * record.cell / (2 * record.rates) > jnp.where(open_loop, 0.05, 0.003)
-    disturbed = ((white > 0.2 * fit.residual) & biased).any()
+    disturbed = ((white > 0.2 * fit.residual) & biased).any() & instruments
     model = model._replace(bias=jnp.maximum(model.bias - 1.5 * white, 0))
-    slow = slow_misfit(record, model, windows.width, intensity)
-    settled = model.fits & jnp.asarray(PLAIN)[model.structure] & (slow < 0.01)
-    return Survey(
-        model, disturbed, open_loop, windows.width, jnp.maximum(_misfit(model), slow), inputs, settled
-    )
+    slow = slow_misfit(record, model, wide, intensity)
+    settled = model.fits & model.plain & (slow < 0.01)
+    return Survey(model, disturbed, open_loop, jnp.maximum(_misfit(model), slow), inputs, ~settled)
 
 
 @jax.jit
-def _instrumented_fit(record: Record, lags: Array, allowed: Array, quiet: Survey) -> Survey:
-    model = best_model(record, Windows.instrumented(record, quiet.open_loop), lags, allowed)
+def _instrumented_fit(record: Record, sums: Sums, lags: Array, allowed: Array, quiet: Survey) -> Survey:
+    model = best_model(record, sums.moments(record), lags, allowed)
     # The short windows pass much of the disturbance, which says nothing of the plant's own motion.
     signal = jnp.minimum(model.regression.signal, quiet.model.regression.signal)
     model = model._replace(regression=model.regression._replace(signal=signal))
-    return quiet._replace(model=model, misfit=_misfit(model), settled=model.fits)
-
-
-@jax.jit
-def _quiet_search(record: Record, lags: Array, allowed: Array, _: Any) -> tuple[Array, Array]:
-    return search_lag(record, Windows.quiet(record), lags, allowed)
-
-
-@jax.jit
-def _instrumented_search(record: Record, lags: Array, allowed: Array, quiet: Survey) -> tuple[Array, Array]:
-    return search_lag(record, Windows.instrumented(record, quiet.open_loop), lags, allowed)
+    return quiet._replace(model=model, misfit=_misfit(model), unsettled=~model.fits)
 
 
 def _misfit(model: Model) -> Float[Array, ""]:

@@ -13,6 +13,7 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 
 from . import checks
+from .compiled.buffers import padded
 from .results import JaxdelayError, is_traced
 
 
@@ -42,6 +43,11 @@ class Signal(eqx.Module):
     def jumps(self) -> Float[Array, " jumps"]:
         """The times at which the signal (if held) or its slope may jump."""
         return self.ts
+
+    def padded(self) -> "Signal":
+        """The same concrete signal, with samples at infinity up to a standard length."""
+        ts, values = np.asarray(self.ts), np.asarray(self.values)
+        return jax.tree.unflatten(jax.tree.structure(self), [padded(ts, np.inf), padded(values, values[-1])])
 
     def segment(self, t: Float[Array, "*times"]) -> "Segment":
         """The samples on either side of `t`."""
@@ -76,17 +82,32 @@ _find_segment: contextvars.ContextVar[FindSegment] = contextvars.ContextVar("fin
 
 
 @contextlib.contextmanager
-def intercept(find: FindSegment) -> Iterator[None]:
-    """Have every signal that is called meanwhile ask `find` in place of `Signal.segment`.
+def intercept(find: FindSegment, when: Callable[[], bool] = lambda: True) -> Iterator[None]:
+    """Have the signals that are called meanwhile ask `find` in place of `Signal.segment`.
 
-    This is how the integrator learns which signals an equation reads, and at what times, and how it keeps
+    This is how an integrator learns which signals an equation reads, and at what times, and how it keeps
     each on one segment for the whole of a step.
     """
-    token = _find_segment.set(find)
+    otherwise = _find_segment.get()
+    token = _find_segment.set(lambda signal, t: (find if when() else otherwise)(signal, t))
     try:
         yield
     finally:
         _find_segment.reset(token)
+
+
+@contextlib.contextmanager
+def listening() -> Iterator[list[Signal]]:
+    """A list of the signals that are called meanwhile, if their times are concrete."""
+    heard = []
+
+    def note(signal: Signal, t: Array) -> Segment:
+        if not is_traced(signal.ts):
+            heard.append(signal)
+        return signal.segment(t)
+
+    with intercept(note):
+        yield heard
 
 
 class Multisine(eqx.Module):

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from .. import checks
-from ..results import JaxdelayError
+from ..compiled.traced import call
 from ..signals import Signal
 from .basis import Legendre, gauss
 
@@ -15,12 +15,7 @@ CELLS = 1024
 
 
 def state(history: Any, t: Any, n: int) -> Float[Array, " n"]:
-    try:
-        return checks.shaped("history", history(t), (n,))
-    except jax.errors.JAXTypeError as error:
-        raise JaxdelayError(
-            "history must be written with jax.numpy, such as jnp.sin and jnp.where, or be a Signal."
-        ) from error
+    return checks.shaped("history", call("history", history, t), (n,))
 
 
 class Rule(NamedTuple):

@@ -11,14 +11,14 @@ import scipy.sparse.linalg
 from jaxtyping import Array, Float
 
 from .. import checks
-from ..results import JaxdelayError, Result
+from ..results import JaxdelayError
 from .controller import require_fit
 from .lifting import lift
 from .plant import DelaySystem, on_host, require_plant
 from .resolution import LARGEST_DIMENSION, given_lifting
 from .sampled import MOST_TAPS, SampledController, SampledState
 from .simulate import pose
-from .stepping.response import SimulationStatus, room_for, run
+from .stepping.response import SimulationStatus, run
 
 _LONG_MEMORY = 4000
 
@@ -154,10 +154,9 @@ def sampled_cost(
     # Limits can prolong the transient, or keep the loop from ever coming to rest.
     for horizon in (2 * memory + 12 / rate) * 4.0 ** np.arange(4):
         problem = pose(plant, np.array([0.0, horizon]), history, x0, law)
-        past, steps, code = on_host(run(problem, room_for(problem, 2, None)))
-        if code == SimulationStatus.NOT_FINITE:
+        past, (result, steps, _) = on_host(run(problem.padded()))
+        if result.code == SimulationStatus.NOT_FINITE:
             break
-        Result(code, SimulationStatus).raise_if_failed(None)
         mesh, y = past.mesh[: steps + 1], past.series[:steps, :, : len(weight)]
         with np.errstate(over="ignore", invalid="ignore"):
             total = np.cumsum(np.diff(np.maximum(mesh, 0)) * np.einsum("kai,ij,kaj->k", y, weight, y))

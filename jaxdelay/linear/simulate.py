@@ -16,8 +16,8 @@ from .sampled import SampledController
 from .stepping.drive import Computer, Drive
 from .stepping.loop import close_loop
 from .stepping.problem import Problem
-from .stepping.response import respond, room_for
-from .stepping.sources import Opaque, changes, source
+from .stepping.response import respond
+from .stepping.sources import changes, source
 
 # Each step solves a dense system of 16 unknowns for each channel.
 MOST_CHANNELS = 400
@@ -57,11 +57,11 @@ def simulate(
     ts = checks.times(ts)
     problem = pose(plant, ts, history, x0, controller, u, disturbance, setpoint)
     max_steps = None if max_steps is None else checks.count("max_steps", max_steps, 2**28)
-    outputs, result = respond(problem, ts, room_for(problem, len(ts), max_steps))
+    outputs, result = respond(problem, ts, max_steps)
     names = {name: getattr(controller, name, None) for name in ("state_names", "input_names")}
     # A trajectory refuses NaN, so a failed one is filled in afterwards.
     xs, us = result.raise_if_failed(outputs) if throw else (np.zeros(y.shape) for y in outputs)
-    data = Trajectory(ts, xs, us, _is_held(problem.drive, ts - ts[0]), **names)
+    data = Trajectory(ts, xs, us, _is_held(problem.drive, ts), **names)
     return data if throw else eqx.tree_at(lambda data: (data.xs, data.us), data, outputs)
 
 
@@ -104,11 +104,11 @@ def pose(
     span = xp.asarray(xp.maximum(ts[-1] - ts[0], 1e-200) + (1e-6 * computer.law.dt if computer else 0.0))
     jumps = [xp.where(past_jumps < 0, past_jumps, np.inf)]
     jumps += [xp.where((t > 0) & (t < span), t, np.inf) for t in later]
-    return Problem(loop, drive, span, xp.sort(xp.concatenate(jumps)))
+    return Problem(loop, drive, ts[0], span, xp.sort(xp.concatenate(jumps)))
 
 
-def _is_held(drive: Drive, times: Float[Array, " times"]) -> bool | None:
-    """True if the total input changes only at `times`, False if it never jumps, else None."""
+def _is_held(drive: Drive, ts: Float[Array, " times"]) -> bool | None:
+    """True if the total input changes only at `ts`, False if it never jumps, else None."""
     u = drive.u.function
     if drive.computer:
         jumps = drive.computer.ticks
@@ -117,8 +117,9 @@ def _is_held(drive: Drive, times: Float[Array, " times"]) -> bool | None:
     elif drive.open and not callable(u):
         return True
     else:
-        parts = [source.function for source in (drive.u, drive.setpoint) if source]
-        return None if any(isinstance(f, Opaque) or getattr(f, "hold", False) for f in parts) else False
-    if is_traced(jumps, times):
+        parts = [source for source in (drive.u, drive.setpoint) if source]
+        return None if any(part.opaque or getattr(part.function, "hold", False) for part in parts) else False
+    if is_traced(jumps, ts):
         return None
+    times = ts - ts[0]
     return bool(np.isin(jumps[(jumps > 0) & (jumps < times[-1])], times).all()) or None

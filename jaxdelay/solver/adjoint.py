@@ -1,22 +1,22 @@
 """The reverse sweep: the transpose of each step in turn, from the last to the first."""
 
 from dataclasses import replace
-from functools import partial
 from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+from equinox.internal import unvmap_max
 from jax import lax
 from jaxtyping import Array, Float, Int
 
+from ..compiled.buffers import put, take
 from ..signals import Segment
 from .breakpoints import Marks
-from .buffers import put, take
-from .equation import Equation
 from .past import Past, Pieces
-from .state import Entry, Problem, first_marks
-from .step import Stretch, nodes, resolution
+from .problem import Equation, Problem
+from .state import Entry
+from .step import Stretch, nodes
 
 
 class Tape(NamedTuple):
@@ -56,29 +56,26 @@ class Sweep(NamedTuple):
 
 def pull_back(varied: Problem, fixed: Problem, tape: Tape, d_xs: Array, d_ring: Pieces | None) -> Problem:
     """The cotangent of the leaves `varied`, given those of the outputs and, if dense, of the pieces."""
-    equation, ts, _ = eqx.combine(varied, fixed)
+    equation, ts, *_ = eqx.combine(varied, fixed)
 
-    def output(sweep: Sweep, item: tuple[Array, Array, Array]) -> tuple[Sweep, Array]:
+    def output(d_ring: Pieces, item: tuple[Array, Array, Array]) -> tuple[Pieces, Array]:
         t, source, d_x = item
-        sweep = lax.while_loop(
-            lambda s: s.number > source, partial(_reverse_step, varied, fixed, tape), sweep
-        )
-        _, vjp = jax.vjp(Pieces.__call__, tape.past.ring.take(source).copies(1), t)
-        d_piece, d_t = vjp(d_x[None])
-        return sweep._replace(ring=_deposit(sweep.ring, source, d_piece)), d_t
+        d_piece, d_t = jax.vjp(Pieces.__call__, tape.past.ring.take(source).copies(1), t)[1](d_x[None])
+        return _deposit(d_ring, source, d_piece), d_t
 
     def start(varied: Problem) -> tuple[Any, ...]:
-        equation, ts, _ = eqx.combine(varied, fixed)
+        equation, ts, *_ = eqx.combine(varied, fixed)
         point = Past.start(equation.t0, equation.x0, 1).latest
-        return ts, _samples(equation), equation.t0, equation.x0, point, first_marks(equation).times
+        return ts, _samples(equation), equation.t0, equation.x0, point, equation.first_marks().times
 
-    last, d_ring = tape.past.total - 1, d_ring or _zeros(tape.past.ring.copies(1))
-    reads = len(nodes(equation)), len(tape.marks.passed) - tape.marks.first_delay
-    numbers = jnp.full(reads, last)
+    d_ring, d_ts = lax.scan(output, d_ring or _zeros(tape.past.ring.copies(1)), (ts, tape.sources, d_xs))
+    last = tape.past.total - 1
+    numbers = jnp.full((len(nodes(equation)), len(tape.marks.passed) - tape.marks.first_delay), last)
     owed = Owed(numbers, _zeros(d_ring.take(numbers)), jnp.int32(0), _zeros(equation.t0))
     d_equation, d_samples, d_t, d_x = _zeros((varied.equation, _samples(equation), equation.t0, equation.x0))
-    sweep = Sweep(last, d_equation, d_samples, d_t, d_x, d_ring, _zeros(tape.marks.times), owed)
-    sweep, d_ts = lax.scan(output, sweep, (ts, tape.sources, d_xs), reverse=True)
+    # Under vmap all members count down from the longest run, so that JAX need not copy their buffers.
+    sweep = Sweep(unvmap_max(last), d_equation, d_samples, d_t, d_x, d_ring, _zeros(tape.marks.times), owed)
+    sweep = lax.while_loop(lambda s: s.number > 0, lambda s: _reverse_step(varied, fixed, tape, s), sweep)
     sweep = sweep.flush()
     (d_start,) = jax.vjp(start, varied)[1](
         (d_ts, sweep.samples, sweep.t, sweep.x, sweep.ring.take(jnp.int32(0)), sweep.marks)
@@ -87,12 +84,13 @@ def pull_back(varied: Problem, fixed: Problem, tape: Tape, d_xs: Array, d_ring: 
 
 
 def _reverse_step(varied: Problem, fixed: Problem, tape: Tape, sweep: Sweep) -> Sweep:
-    sweep = sweep.flush()
-    (t, end), polynomial = tape.past.ring.take(sweep.number).copies(1)
-    passed, advanced, crossing, added = jax.tree.map(lambda y: take(y, sweep.number), tape.log)
-    past, marks = tape.past._replace(total=sweep.number), replace(tape.marks, passed=passed)
-    equation, ts, _ = eqx.combine(varied, fixed)
-    stretch = Stretch.between(equation, marks, resolution(t, ts))
+    # Beyond its own run a member repeats its last step, on cotangents that are still zero.
+    sweep, number = sweep.flush(), jnp.minimum(sweep.number, tape.past.total - 1)
+    (t, end), polynomial = tape.past.ring.take(number).copies(1)
+    passed, advanced, crossing, added = jax.tree.map(lambda y: take(y, number), tape.log)
+    past, marks = tape.past._replace(total=number), replace(tape.marks, passed=passed)
+    problem = eqx.combine(varied, fixed)
+    stretch = Stretch.between(problem.equation, marks, problem.resolution(t))
 
     def replay(varied: Equation, segments: list, t: Array, x: Array, mark: Array, nudge: Pieces) -> Any:
         here = stretch._replace(equation=eqx.combine(varied, fixed.equation), segments=segments)

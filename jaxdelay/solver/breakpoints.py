@@ -16,8 +16,8 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
+from ..compiled.buffers import put, take
 from ..signals import Signal
-from .buffers import put, take
 
 # A jump in a higher derivative than this harms neither a method of order five nor its gradients.
 HIGHEST_ORDER = 5
@@ -65,9 +65,13 @@ class Marks(eqx.Module):
     highest_order: int = eqx.field(static=True)
 
     @classmethod
-    def start(cls, lists: Sequence[Rough], lookups: Sequence[Float[Array, " count"]]) -> "Marks":
+    def start(
+        cls, lists: Sequence[Rough], lookups: Sequence[Float[Array, " count"]], highest_order: int
+    ) -> "Marks":
         """The marks at the initial time, which ends the last list, given the lookups on each list."""
-        highest_order, room = _budget(sum(len(rough.times) for rough in lists) - 1, len(lookups[-1]))
+        sources = sum(len(rough.times) for rough in lists) - 1
+        # A delay that varies can sweep over a mark more than once.
+        room = 256 + 2 * _stops(sources, len(lookups[-1]), highest_order - 1) if highest_order else 0
         times, orders, passed, firsts, size = [], [], [], [], 0
         for rough, at in zip(lists, lookups, strict=True):
             fences = 1, 1 + room * (rough is lists[-1])
@@ -126,15 +130,12 @@ class Marks(eqx.Module):
         return replace(self, newest=newest, last=self.last + adds, passed=self.passed + crossing.moves)
 
 
-def _budget(sources: int, delays: int) -> tuple[int, int]:
-    """The highest order worth marking, and room for the marks.
+def highest_order(sources: int, delays: int) -> int:
+    """Marks multiply with the number of delays, until stopping at each costs more than the steps it saves."""
+    worthwhile = (k for k in range(HIGHEST_ORDER + 1) if _stops(sources, delays, k) <= 256 + 16 * sources)
+    return max(worthwhile, default=0)
 
-    They multiply with the number of delays, until stopping at each costs more than the steps it saves.
-    """
 
-    def stops(order: int) -> int:
-        return math.comb(delays + order + 1, delays) + sources * math.comb(delays + order, delays)
-
-    order = max((k for k in range(HIGHEST_ORDER + 1) if stops(k) <= 256 + 16 * sources), default=0)
-    # A delay that varies can sweep over a mark more than once.
-    return order, 256 + 2 * stops(order - 1) if order else 0
+def _stops(sources: int, delays: int, order: int) -> int:
+    """The most steps that end at the start, at so many other marks, or at their echoes up to `order`."""
+    return math.comb(delays + order + 1, delays) + sources * math.comb(delays + order, delays)

@@ -5,15 +5,16 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from ..results import Result
-from .control import allowed_step
 from .past import Pieces, clip
+from .problem import Problem, rounding
 from .runge_kutta import Step
 from .solution import SolveStatus
-from .state import Pace, Problem, State
-from .step import Reading, Stretch, rounding
+from .state import Pace, State
+from .step import Reading, Stretch
 
 # A step that is longer than a delay reads its own result, and is repeated until that settles.
 MAX_ITERATIONS = 50
@@ -21,6 +22,7 @@ MAX_ITERATIONS = 50
 MAX_TOO_SHORT = 4
 # No step covers more of the whole run than this, lest a solution at rest step over a smooth pulse.
 LONGEST_STEP = 1 / 32
+_ONE = np.float32(1).view(np.uint32)
 
 
 class Encounter(NamedTuple):
@@ -44,12 +46,12 @@ class Verdict(NamedTuple):
 
 def plan(problem: Problem, stretch: Stretch, state: State) -> Float[Array, ""]:
     """The time at which the next step ends: where the error allows, or where a lookup will meet a mark."""
-    t, t0, t1, dt = state.t, problem.ts[0], problem.ts[-1], problem.control.dt
+    t, t0, t1, dt = state.t, problem.equation.t0, problem.end, problem.control.dt
     lookups, rates = stretch.lookups_and_rates(t, state.x, state.slope)
     reach = (jnp.where(rates > 0, stretch.ahead, stretch.behind) - lookups) / rates
     reach = jnp.where(jnp.isfinite(reach) & jnp.isfinite(rates), reach, jnp.inf).min()
     if dt is None:
-        free = t + clip(state.pace.h, stretch.resolution, LONGEST_STEP * (t1 - t0) + stretch.resolution)
+        free = t + clip(state.pace.h, stretch.resolution, LONGEST_STEP * problem.span + stretch.resolution)
     else:
         free = t0 + (jnp.floor((t - t0 + stretch.resolution + rounding(t0)) / dt) + 1) * dt
     end = clip(free, t, t + clip(reach, 0, state.pace.bound))
@@ -77,7 +79,7 @@ def judge(
     encounter = _encounter(stretch, step, piece, rtol * taken if callable(problem.equation.tau) else 0.0)
     advances = accurate & (encounter.shorter >= taken)
 
-    allowed = jnp.where(settled | ~finite, allowed_step(pace.h, taken, error), taken / 2)
+    allowed = jnp.where(settled | ~finite, _allowed_step(pace.h, taken, error), taken / 2)
     allowed = jnp.where(repeats | (accurate & ~advances), pace.h, allowed)
     # An estimate that passes through zero promises too much, so the last two must agree to a longer step.
     h = taken if fixed else clip(allowed, 0, pace.allowed)
@@ -99,6 +101,16 @@ def judge(
         (advances & (state.past.forgot(earliest) & ~stretch.in_history).any(), SolveStatus.WINDOW_OVERFLOW),
     ).code
     return Verdict(advances & (status == 0), repeats, encounter, peak, pace, status)
+
+
+def _allowed_step(planned: Array, taken: Array, error: Array) -> Array:
+    """The step that is allowed after one whose error was `error` times the tolerance."""
+    # The bits of a float are nearly its logarithm, which gives error^(-1/5) to 4% in a tenth of the time.
+    bits = lax.bitcast_convert_type(error.astype(jnp.float32), jnp.uint32) & 0x7FFFFFFF
+    root = lax.bitcast_convert_type(_ONE + _ONE // 5 - bits // 5, jnp.float32)
+    factor = clip(0.77 * root, 0.2, 8.0)
+    # A step that was cut short at a breakpoint is no reason for shorter ones.
+    return jnp.where(factor >= 1, clip(taken * factor, planned, jnp.inf), taken * factor)
 
 
 def _extremes(problem: Problem, read: Reading) -> tuple[Array, Array]:

@@ -8,67 +8,70 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from . import primitive
+from ..compiled import primitive
+from ..results import Result
 from .adjoint import Tape, pull_back
-from .limits import Limits
+from .limits import Limits, require_room
 from .loop import integrate
 from .past import Pieces
 from .probe import with_probe
-from .state import Counts, Problem
+from .problem import Problem
+from .solution import SolveStatus
 
 
 class Outcome(NamedTuple):
     xs: Float[Array, "outputs n"]
     # All pieces, for dense output. Those not in use start at infinity.
     pieces: Pieces | None
-    counts: Counts
-    status: Int[Array, ""]
+    stats: dict[str, Int[Array, ""]]
+    result: Result
+
+
+@partial(jax.jit, static_argnums=1)
+def run(problem: Problem, limits: Limits) -> Outcome:
+    return _run(problem, limits=limits)
 
 
 @eqx.filter_custom_jvp
-def run(problem: Problem, limits: Limits) -> Outcome:
+def _run(problem: Problem, *, limits: Limits) -> Outcome:
     return primitive.call(partial(_outcome, limits=limits), problem)
 
 
-@run.def_jvp
-def _run_jvp(primals: tuple[Problem, Limits], tangents: tuple[Problem, Any]) -> tuple[Outcome, Outcome]:
-    (problem, limits), tangent = primals, tangents[0]
-    limits = limits.for_derivatives()
-    point = eqx.partition(problem, jax.tree.map(lambda _, d: d is not None, problem, tangent))
-    outcome = primitive.call(lambda point: _outcome(_probed(*point), limits), point)
+@_run.def_jvp
+def _run_jvp(primals: tuple[Problem], tangents: tuple[Problem], *, limits: Limits) -> tuple[Outcome, Any]:
+    (problem,), (tangent,) = primals, tangents
+    limits = limits._replace(steps=limits.stored_steps)
+    require_room(limits.tape, limits.width, "steps", "Lower max_steps")
+    point = primitive.split(problem, tangent)
+    outcome = primitive.call(lambda point: _outcome(with_probe(*point), limits), point)
     forward, backward = partial(_forward, limits), partial(_backward, limits)
     d_xs, d_pieces = primitive.linear(forward, backward, point, tangent, outcome[:2])
-    return outcome, Outcome(d_xs, d_pieces, Counts(None, None, None, None), None)  # type: ignore[arg-type]
+    return outcome, jax.tree.map(lambda _: None, outcome)._replace(xs=d_xs, pieces=d_pieces)
 
 
 def _outcome(problem: Problem, limits: Limits) -> Outcome:
-    limits.check()
-    state, xs, _ = integrate(problem, limits.steps, limits.window)
+    require_room(limits.ring, limits.width, "steps", "Lower max_steps or window")
+    state, outputs = integrate(problem, limits.steps, limits.ring)
     pieces = None
     if limits.dense:
         span, polynomial = state.past.ring.copies(1)
         used = jnp.arange(len(span))[:, None] < state.past.total
         pieces = Pieces(jnp.where(used, span, jnp.inf), polynomial)
-    return Outcome(xs, pieces, state.counts, state.status)
+    return Outcome(outputs.xs, pieces, state.counts._asdict(), Result(state.status, SolveStatus))
 
 
 def _forward(limits: Limits, point: tuple[Problem, Problem], tangent: Problem) -> Any:
     varied, fixed = point
-    outcome, d = jax.jvp(lambda varied: _outcome(_probed(varied, fixed), limits), [varied], [tangent])
-    return _if_solved(outcome.status, d[:2])
+    outcome, d = jax.jvp(lambda varied: _outcome(with_probe(varied, fixed), limits), [varied], [tangent])
+    return _if_solved(outcome.result.code, d[:2])
 
 
 def _backward(limits: Limits, point: tuple[Problem, Problem], cotangent: Any) -> Problem:
     # Solving again costs less than to keep a tape for every member of a batch.
-    state, _, sources = integrate(_probed(*point), limits.steps, limits.tape, log=True)
-    assert state.log is not None
-    tape = Tape(state.past, state.marks, state.log, sources)
+    state, outputs = integrate(with_probe(*point), limits.steps, limits.tape, log=True)
+    assert state.log is not None and outputs.sources is not None
+    tape = Tape(state.past, state.marks, state.log, outputs.sources)
     return _if_solved(state.status, pull_back(*point, tape, *cotangent))
-
-
-def _probed(varied: Problem, fixed: Problem) -> Problem:
-    problem = eqx.combine(varied, fixed)
-    return problem._replace(equation=with_probe(problem.equation, varied.equation))
 
 
 def _if_solved(status: Array, derivatives: Any) -> Any:

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from .buffers import put, take
+from ..compiled.buffers import put, take
 from .runge_kutta import DEGREE
 
 # How many pieces a search looks at without a branch.

@@ -16,31 +16,29 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array
 
+from ..compiled.fusion import operations
 from ..signals import Segment, Signal
-from .equation import Equation
-from .fusion import operations
+from .problem import Problem
 
 
-def with_probe(equation: Equation, varied: Equation) -> Equation:
-    """`equation` with the probe. `varied` is None at the leaves that the derivative holds fixed."""
-    change = _arbitrary(equation.x0)
-    history = equation.history
+def with_probe(varied: Problem, fixed: Problem) -> Problem:
+    """The problem with the probe. `varied` is None at the leaves that the derivative holds fixed."""
+    problem = eqx.combine(varied, fixed)
+    equation, moves = problem.equation, varied.equation
+    change, history = arbitrary(equation.x0), equation.history
     history = _History(history, change) if callable(history) else jnp.concatenate([history, change])
-    rhs = _Rhs(
-        equation.rhs, jax.tree.map(lambda y, v: v if v is None else _arbitrary(y), equation.rhs, varied.rhs)
-    )
+    changes = jax.tree.map(lambda y, v: v if v is None else arbitrary(y), equation.rhs, moves.rhs)
     signals = [
         _with_change(signal, v.values is not None)
-        for signal, v in zip(equation.signals, varied.signals, strict=True)
+        for signal, v in zip(equation.signals, moves.signals, strict=True)
     ]
-    return replace(
-        equation, rhs=rhs, history=history, x0=jnp.concatenate([equation.x0, change]), signals=signals
-    )
+    rhs, x0 = _Rhs(equation.rhs, changes), jnp.concatenate([equation.x0, change])
+    return problem._replace(equation=replace(equation, rhs=rhs, history=history, x0=x0, signals=signals))
 
 
 def _with_change(signal: Signal, varied: bool) -> Signal:
     """A signal that carries the change in its values along a last axis."""
-    return Signal(signal.ts, jnp.stack([signal.values, varied * _arbitrary(signal.values)], -1), signal.hold)
+    return Signal(signal.ts, jnp.stack([signal.values, varied * arbitrary(signal.values)], -1), signal.hold)
 
 
 class _History(eqx.Module):
@@ -64,7 +62,7 @@ class _Rhs(eqx.Module):
             )
 
         value = self.rhs(t, *copy(0))
-        if any(operation.primitive.name == "custom_vjp_call" for operation in operations(self.rhs.jaxpr)):
+        if any(op.primitive.name == "custom_vjp_call" for op in operations(self.rhs.program.jaxpr)):
             return jnp.concatenate([value, jnp.zeros_like(value)])  # Probing needs forward mode.
         # The probe itself is never differentiated.
         rhs, time, point, change = lax.stop_gradient((self.rhs, t, copy(0), copy(1)))
@@ -79,7 +77,7 @@ class _Rhs(eqx.Module):
         return jnp.concatenate([value, response])
 
 
-def _arbitrary(value: Array) -> Array:
+def arbitrary(value: Array) -> Array:
     """A change of about the size of `value`, in no special direction."""
     size = lax.stop_gradient(jnp.abs(value))
     # A reduction over a long array would keep the loop from compiling as one function.

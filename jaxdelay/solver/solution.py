@@ -1,6 +1,7 @@
 """What `solve` returns."""
 
 from collections.abc import Callable
+from dataclasses import field
 from typing import Any
 
 import equinox as eqx
@@ -9,6 +10,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from .. import checks
+from ..compiled.records import record
 from ..results import JaxdelayError, Result, Status, is_traced
 from .past import Pieces
 
@@ -44,7 +46,8 @@ class SolveStatus(Status):
     )
 
 
-class Solution(eqx.Module):
+@record
+class Solution:
     """The states `xs` at the times `ts`. They are NaN from where a failed solve stopped.
 
     `stats` counts `num_steps`, of which `num_accepted_steps` advanced, `num_rejected_steps` were tried again
@@ -56,8 +59,8 @@ class Solution(eqx.Module):
     xs: Float[Array, "outputs n"]
     stats: dict[str, Int[Array, ""]]
     result: Result
-    _pieces: Pieces | None = eqx.field(repr=False)
-    _history: Callable[[Array], Array] | Array | None = eqx.field(repr=False)
+    _pieces: Pieces | None = field(repr=False)
+    _history: Callable[[Array], Array] | Array | None = field(repr=False)
 
     def evaluate(self, t: Any) -> Float[Array, "*t n"]:
         """The state at any times up to the last of `ts`, the history included. It needs `dense=True`."""

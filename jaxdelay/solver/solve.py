@@ -1,25 +1,23 @@
-"""The entry point: checks on the host, then one compiled program."""
+"""The entry point: check the arguments, pose the problem, and run it with enough room."""
 
 from collections.abc import Callable
-from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import equinox as eqx
 import jax
+import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jaxtyping import Array
 
 from .. import checks
-from ..results import JaxdelayError, Result, is_traced
-from .closures import Static
-from .control import Control
-from .derivatives import run
-from .limits import Limits
-from .solution import Solution, SolveStatus
-from .state import Problem
-from .tracing import build
+from ..compiled.buffers import padded
+from ..compiled.closures import Static
+from ..results import JaxdelayError, is_traced
+from .derivatives import Outcome, run
+from .limits import Limits, require_room
+from .problem import Control, Problem
+from .solution import Solution
+from .tracing import pose
 
 MOST_STEPS = 2**30
 
@@ -59,48 +57,58 @@ def solve(
         dt: A fixed step, in place of the control of the error. Steps still end at discontinuities.
         jumps: Times at which `f` or the history jumps. The jumps of a `Signal` need not be listed.
         dense: Whether to keep the whole solution, for `Solution.evaluate`.
-        max_steps: The most steps to try. The default is 4 million, but 16,383 for a derivative, or for dense
-            output under a transformation.
+        max_steps: The most steps to try. The default is 4 million, but under jit or vmap it is 16,383 for a
+            derivative or for dense output.
         window: How many steps to keep for the delays, by default 4,096. A plain call grows it as needed.
         throw: Whether a failure raises an error. Otherwise it shows in `Solution.result`.
     """
     if not callable(f):
         raise JaxdelayError(f"f must be a function of (t, x, lagged, args), but is {type(f).__name__}.")
+    ts = checks.times(ts)
     inputs = (
         f,
         history if callable(history) else _constant_history(history),
-        checks.times(ts),
+        ts[0],
         tau if callable(tau) else _constant_delays(tau),
         args,
         None if x0 is None else checks.real_array("x0", x0, finite=False),
         checks.real_array("jumps", jumps).reshape(-1),
-        Control(_positive("rtol", rtol, zero=True), _positive("atol", atol, zero=True), _positive("dt", dt)),
-    )
-    limits: Limits | None = Limits(
-        None if max_steps is None else checks.count("max_steps", max_steps, MOST_STEPS),
-        None if window is None else checks.count("window", window, MOST_STEPS),
-        bool(dense),
     )
     numbers, rest = eqx.partition(inputs, lambda leaf: isinstance(leaf, float) or eqx.is_array(leaf))
+    equation = pose(numbers, Static(rest))
+    problem = Problem(equation, ts, ts[-1], _control(rtol, atol, dt, equation.x0.size))
+    require_room(len(ts), equation.x0.size, "outputs", "Ask for fewer times")
+    max_steps = None if max_steps is None else checks.count("max_steps", max_steps, MOST_STEPS)
+    window = None if window is None else checks.count("window", window, MOST_STEPS)
+
+    if is_traced(problem):
+        ts = jnp.asarray(ts)
+        xs, pieces, stats, result = _run_with_room(problem, max_steps, window, bool(dense))
+    else:
+        # Padded, so that other outputs and signals of a similar length need no new program.
+        problem = problem._replace(equation=equation.padded(), ts=padded(ts, np.inf))
+        xs, pieces, stats, result = _run_with_room(problem, max_steps, window, bool(dense))
+        xs = jax.device_put(np.asarray(xs)[: len(ts)])
+    solution = Solution(ts, xs, stats, result, pieces, equation.history if dense else None)
+    return result.raise_if_failed(solution) if throw else solution
+
+
+def _run_with_room(problem: Problem, max_steps: int | None, window: int | None, dense: bool) -> Outcome:
+    """Try again with larger limits while that may help. Under jit or vmap there is only one try."""
+    limits: Limits | None = Limits.of(problem.equation, max_steps, window, dense)
     while limits:
-        solution, used = _solve(numbers, Static(rest), limits)
-        code = solution.result.code
-        limits = None if is_traced(code) else used.grown(int(code), more_steps=max_steps is None)
-    return solution.result.raise_if_failed(solution) if throw else solution
+        outcome = run(problem, limits)
+        if is_traced(outcome.result.code) or not (status := int(outcome.result.code)):
+            break
+        limits = limits.grown(status, int(outcome.stats["num_steps"]), more_steps=max_steps is None)
+    return outcome
 
 
-@partial(jax.jit, static_argnums=(1, 2))
-def _solve(numbers: Any, static: Static, limits: Limits) -> tuple[Solution, Limits]:
-    f, history, ts, tau, args, x0, jumps, control = eqx.combine(numbers, static.tree)
-    equation = build(f, history, ts[0], tau, args, x0, jumps)
-    static.traced()
-    states = equation.x0.size
-    if control.atol is not None and control.atol.shape not in ((), (1,), (states,)):
-        raise JaxdelayError(f"atol must be a number or have shape ({states},), but has {control.atol.shape}.")
-    limits = replace(limits, states=states, stops=equation.stops)
-    xs, pieces, counts, status = run(Problem(equation, ts, lax.stop_gradient(control)), limits)
-    before = equation.history if limits.dense else None
-    return Solution(ts, xs, counts._asdict(), Result(status, SolveStatus), pieces, before), limits
+def _control(rtol: Any, atol: Any, dt: Any, states: int) -> Control:
+    atol = _positive("atol", atol, zero=True)
+    if atol is not None and atol.shape not in ((), (1,), (states,)):
+        raise JaxdelayError(f"atol must be a number or have shape ({states},), but has {atol.shape}.")
+    return Control(_positive("rtol", rtol, zero=True), atol, _positive("dt", dt))
 
 
 def _constant_history(history: Any) -> Any:

@@ -1,4 +1,4 @@
-"""What the loop is given, and what it carries from step to step."""
+"""What the loop carries from step to step."""
 
 from typing import NamedTuple
 
@@ -9,16 +9,9 @@ from jaxtyping import Array, Bool, Float, Int
 
 from ..results import Result
 from .breakpoints import Crossing, Marks
-from .control import Control
-from .equation import Equation
 from .past import Past
+from .problem import Problem
 from .solution import SolveStatus
-
-
-class Problem(NamedTuple):
-    equation: Equation
-    ts: Float[Array, " outputs"]
-    control: Control
 
 
 class Entry(NamedTuple):
@@ -70,16 +63,12 @@ class State(NamedTuple):
         return self._replace(past=self.past.flush(), marks=self.marks.flush())
 
 
-def first_marks(equation: Equation) -> Marks:
-    return Marks.start(equation.lists(), equation.lookups(equation.t0, equation.x0))
-
-
 def first_state(problem: Problem, window: int, log: bool) -> State:
-    equation, ts, control = problem
-    t, x, marks = equation.t0, equation.x0, first_marks(equation)
-    delays, length = lax.stop_gradient((equation.delays(t, x), ts[-1] - t))
+    equation, length = problem.equation, problem.span
+    t, x, marks = equation.t0, equation.x0, equation.first_marks()
+    delays = lax.stop_gradient(equation.delays(t, x))
     result = Result.first(
-        (~(control.valid() & (ts[1:] >= ts[:-1]).all() & jnp.isfinite(length)), SolveStatus.INVALID_INPUT),
+        (~problem.valid(), SolveStatus.INVALID_INPUT),
         (~(jnp.isfinite(x).all() & jnp.isfinite(delays).all()), SolveStatus.NON_FINITE),
         (delays.min() < 0, SolveStatus.NEGATIVE_DELAY),
     )
@@ -98,5 +87,6 @@ def first_state(problem: Problem, window: int, log: bool) -> State:
         pace=Pace(h, 8 * h, jnp.array(jnp.inf, t.dtype), zero, jnp.array(jnp.inf, x.dtype), zero),
         counts=Counts(zero, zero, zero, zero),
         status=result.code,
-        log=jax.tree.map(lambda y: jnp.zeros((window, *y.shape), y.dtype), entry) if log else None,
+        # A member of a batch that is done goes on writing to the row after its last.
+        log=jax.tree.map(lambda y: jnp.zeros((window + 1, *y.shape), y.dtype), entry) if log else None,
     )

@@ -8,12 +8,12 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
+from ..compiled.buffers import take
 from ..signals import Segment
 from . import runge_kutta
 from .breakpoints import Crossing, Marks
-from .buffers import take
-from .equation import Equation
 from .past import Past, Pieces, clip
+from .problem import Equation, rounding
 
 _DISTINCT_NODES, _NODE_OF_STAGE = np.unique(runge_kutta.NODES, return_inverse=True)
 
@@ -147,13 +147,3 @@ _with_derivative_of.defjvp(lambda primals, tangents: (_with_derivative_of(*prima
 def nodes(equation: Equation) -> np.ndarray:
     """The fractions of a step at which it reads the past."""
     return runge_kutta.NODES if callable(equation.tau) else _DISTINCT_NODES
-
-
-def rounding(t: Array) -> Array:
-    """A bound on the rounding error in a time that is the sum of a few others."""
-    return 8 * jnp.finfo(t.dtype).eps * jnp.abs(t)
-
-
-def resolution(t: Array, ts: Array) -> Array:
-    """The shortest step from `t` in a run over the times `ts`. It does not vanish at t = 0."""
-    return lax.stop_gradient(rounding(t) + rounding(ts[-1] - ts[0]) / 1000)

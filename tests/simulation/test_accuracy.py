@@ -112,6 +112,16 @@ def test_stiff_fast_and_badly_scaled_plants_match_the_exponential(A):
     assert (np.abs(xs - expected).max(0) < 3e-9 * np.abs(expected).max(0)).all()
 
 
+def test_many_states_match_the_exponential_whether_stiff_or_not():
+    rng, n = np.random.default_rng(0), 20
+    modes, x0, ts = np.linalg.qr(rng.normal(size=(n, n)))[0], rng.normal(size=n), np.linspace(0, 3, 7)
+    for fastest in 3, 1e5:
+        rates = np.geomspace(0.1, fastest, n)
+        plant = jd.DelaySystem(-modes * rates @ modes.T, tau=0, Ad=-np.eye(n))
+        expected = np.exp(-np.outer(ts, rates + 1)) * (x0 @ modes) @ modes.T
+        assert_allclose(jd.simulate(plant, ts, x0).xs, expected, rtol=0, atol=1e-10)
+
+
 def test_a_channel_of_pure_rounding_does_not_stall_the_steps():
     plant = jd.DelaySystem([[-0.3, 0, 0], [0, -0.1 - 0.2, 0], [1e3, -1e3, 0]], tau=1, Ad=np.diag([-1, -1, 0]))
     assert np.abs(jd.simulate(plant, [0, 30], [1, 1, 0], max_steps=128).xs[-1, 2]) < 1e-10

@@ -1,3 +1,4 @@
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -5,6 +6,7 @@ from numpy.testing import assert_allclose
 
 import jaxdelay as jd
 from jaxdelay.linear.basis import Kernel
+from jaxdelay.linear.stepping.response import _march
 
 PLANT = jd.DelaySystem(-1, 1, tau=0.5, Ad=-0.2, x_op=20, u_op=5)
 TS = np.array([0, 1, 2, 3.0])
@@ -36,6 +38,21 @@ def test_hold_is_set_only_where_the_total_input_is_held_between_outputs():
     closed = jd.simulate(PLANT, TS, 20, u=STEPS, controller=2)
     assert closed.hold is None
     assert_allclose(closed.us, 5 - 2 * (closed.xs - 20) + STEPS.values[:, None], rtol=1e-11)
+
+
+def test_logs_of_other_lengths_share_the_compiled_steps():
+    def error(samples):
+        ts = np.linspace(0, 0.5, samples)
+        return np.abs(jd.simulate(PLANT, ts, 20, u=5 + ts).xs[:, 0] - (19 + ts + np.exp(-ts))).max()
+
+    assert error(20) < 1e-11
+    programs = _march._cache_size()
+    assert error(33) < 1e-11
+    assert _march._cache_size() == programs
+
+
+def test_a_call_with_constant_arguments_works_under_jit():
+    assert (jax.jit(lambda k: k * jd.simulate(PLANT, TS, 20).xs)(2) == 40).all()
 
 
 def test_a_change_in_what_a_function_closes_over_is_noticed():
@@ -82,6 +99,9 @@ def test_a_signal_inside_a_function_declares_its_jumps():
         ({"setpoint": 1}, "needs a controller"),
         ({"max_steps": 0}, "max_steps must be"),
         ({"max_steps": 2}, "larger max_steps"),
+        ({"max_steps": 2**28}, "limit for this loop is 4,194,304"),
+        ({"plant": jd.DelaySystem(np.eye(401), tau=1)}, "up to 400 states"),
+        ({"plant": jd.DelaySystem(np.eye(400), tau=1), "ts": np.arange(3e6)}, "fewer times"),
         ({"u": jd.multisine(0, count=1, max_frequency=1e10)}, "very fast"),
     ],
 )

@@ -79,7 +79,8 @@ def test_under_jit_a_failure_raises_by_default():
         ({"dt": 0}, "dt must be positive"),
         ({"jumps": [np.nan]}, "NaN"),
         ({"max_steps": 1.5}, "whole number"),
-        ({"dense": True, "max_steps": 10**9}, "memory"),
+        ({"dense": True, "max_steps": 10**9}, "limit is 8 GB"),
+        ({"history": np.ones(10**4), "ts": np.arange(10**6)}, "outputs would take 75 GB"),
     ],
 )
 def test_bad_input_is_refused_with_its_cause(change, words):

@@ -98,15 +98,14 @@ def test_a_network_in_args_gets_its_gradient_through_dense_output():
     assert sum(slopes) == pytest.approx(central_differences(along, np.zeros(1))[0], abs=1e-6)
 
 
-def test_a_gradient_past_its_limit_is_named_until_the_limit_is_raised():
-    def last(history, max_steps):
-        sol = jd.solve(
-            decay, lambda t: history * jnp.cos(t), [0, 4000], np.pi / 2, 1.0, max_steps=max_steps, throw=False
-        )
+def test_a_plain_gradient_grows_its_limit_and_one_under_jit_names_it():
+    def last(history):
+        sol = jd.solve(decay, lambda t: history * jnp.cos(t), [0, 4000], np.pi / 2, 1.0, throw=False)
         return sol.xs[-1, 0], sol.result
 
-    assert jax.jvp(lambda h: last(h, None), (1.0,), (1.0,), has_aux=True)[2].name == "MAX_STEPS"
-    assert jax.grad(last, has_aux=True)(1.0, 10**5)[0] == pytest.approx(np.cos(4000), abs=1e-4)
+    limited = jax.jit(lambda h: jax.jvp(last, (h,), (1.0,), has_aux=True)[2])
+    assert limited(1.0).name == "MAX_STEPS"
+    assert jax.grad(last, has_aux=True)(1.0)[0] == pytest.approx(np.cos(4000), abs=1e-4)
 
 
 def test_f_may_have_a_reverse_rule_only():

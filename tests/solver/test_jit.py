@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import jaxdelay as jd
+from jaxdelay.solver.derivatives import run
 from tests.solver.problems import decay, decay_from_one
 
 GAIN = 1.0
@@ -26,6 +27,26 @@ def test_new_numbers_do_not_recompile():
     x = jd.solve(f, 2.0, np.array([0, 4.0]), 0.5, {"a": 0.7}, rtol=1e-9).xs[-1, 0]
     assert len(traces) == count
     assert x == pytest.approx(2 * decay_from_one(4, 0.7, 0.5), abs=1e-8)
+
+
+def test_other_outputs_and_signals_of_other_lengths_share_the_compiled_loop():
+    def error(samples):
+        ts = np.linspace(0, 1, samples)
+        u, history = jd.Signal(ts, 2 * ts), jd.Signal(ts - 1, 3 * ts)
+        xs = jd.solve(lambda t, x, z, _: u(t) - z[0], history, ts, 1).xs[:, 0]
+        return np.abs(xs - (3 - ts**2 / 2)).max()
+
+    assert error(200) < 1e-12
+    programs = run._cache_size()
+    assert error(333) < 1e-12
+    assert run._cache_size() == programs
+
+
+def test_an_array_hidden_in_an_inner_program_is_not_ignored():
+    for gain in np.ones(1), np.full(1, 2.0):
+        inner = jax.jit(lambda z, gain=gain: gain * z)
+        x = jd.solve(lambda t, x, z, _, inner=inner: -inner(z[0]), 1, [0, 0.5], 1).xs[-1]
+        assert x == pytest.approx(1 - gain / 2)
 
 
 def test_a_lambda_written_in_a_loop_compiles_once():

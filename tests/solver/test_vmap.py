@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import jaxdelay as jd
-from tests.solver.problems import decay, decay_from_one
+from tests.solver.problems import decay, decay_from_one, impulse_response
 
 
 def test_every_argument_may_be_batched():
@@ -44,8 +44,15 @@ def test_gradients_may_be_batched():
     np.testing.assert_allclose(jax.vmap(slope)(jnp.array([0.6, 1.0, 2.0])), [0.4, 1, 0], atol=1e-12)
 
 
-def test_off_the_processor_a_batch_runs_in_step(monkeypatch):
+def test_off_the_processor_a_batch_runs_in_step_and_members_that_are_done_stand_still(monkeypatch):
+    def last(tau):
+        sol = jd.solve(decay, 0, [0, 1, 2, 3, 4], tau, 1.0, x0=1, throw=False)
+        return sol.xs[-1, 0], sol
+
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
-    tau = np.array([0.3, 0.7, 1.9])
-    xs = jax.vmap(lambda tau: jd.solve(decay, 1, [0, 1, 2, 3, 4], tau, 1.0).xs[-1, 0])(tau)
-    np.testing.assert_allclose(xs, [decay_from_one(4, tau=each) for each in tau], atol=1e-8)
+    tau = np.array([0.55, 0.7, 1.9, -1])
+    (xs, sols), slopes = jax.vmap(jax.value_and_grad(last, has_aux=True))(tau)
+    exact = jax.vmap(jax.value_and_grad(lambda tau: impulse_response(4, 1, tau)))(tau[:3])
+    np.testing.assert_allclose([xs[:3], slopes[:3]], exact, atol=1e-7)
+    assert sols.result.name.tolist() == 3 * ["SUCCESS"] + ["NEGATIVE_DELAY"]
+    assert sols.stats["num_steps"][0] > sols.stats["num_steps"][2] > sols.stats["num_steps"][3] == 0

@@ -1,5 +1,5 @@
 """The integrator behind `simulate`.
 
-`loop` and `drive` state the equation, `past` stores its solution, `step` takes one step, `march` chooses the
-steps, `derivatives` differentiates them, and `response` ties these together.
+A `problem` is a `loop` under a `drive`, whose signals are `sources`. `response` finds room for it and calls
+`march`, which chooses the steps. `step` takes each and `past` stores it. `derivatives` replays them.
 """

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
+from ...solver.probe import arbitrary
 from ..basis import derivative_matrix, gauss, legendre
 from .past import Past, evaluate, step_at
 from .problem import Problem
@@ -32,11 +33,8 @@ def excited(problem: Problem, varied: Problem, xs: Float[Array, "times n"]) -> P
     It starts with a jump of the size of the solution, and the varied inputs that are all zero are not.
     """
 
-    def pattern(like: Any) -> np.ndarray:
-        return np.sin(1 + 2.4 * np.arange(np.size(like))).reshape(np.shape(like))
-
     def wake(leaf: Any, moves: Any) -> Any:
-        return leaf if moves is None else jnp.where(jnp.any(leaf != 0), leaf, pattern(leaf))
+        return leaf if moves is None else jnp.where(jnp.any(leaf != 0), leaf, arbitrary(leaf))
 
     def functions(drive: Any) -> list[Any]:
         return [source.function for source in drive.sources]
@@ -45,7 +43,7 @@ def excited(problem: Problem, varied: Problem, xs: Float[Array, "times n"]) -> P
     drive = eqx.tree_at(functions, drive, jax.tree.map(wake, functions(drive), functions(varied.drive)))
     size = jnp.abs(xs - drive.x_op).max(0)
     size = jnp.where(size > 0, size, jnp.where(size.any(), jnp.min(size, where=size > 0, initial=np.inf), 1))
-    return replace(problem, drive=replace(drive, x0=problem.drive.start() + size * pattern(size)))
+    return replace(problem, drive=replace(drive, x0=problem.drive.start() + arbitrary(size)))
 
 
 def _unseen_change(problem: Problem, solved: Past, count: Array, step: Step) -> Float[Array, "delays d"]:
@@ -66,7 +64,7 @@ def _unseen_change(problem: Problem, solved: Past, count: Array, step: Step) -> 
         * (weights * (ends[1] - ends[0]) / width)[..., None]
     )
     change = values[:, 1] - values[:, 0] - jnp.einsum("kqa,kqad->kd", slopes, solved.series[index])
-    return change[:, : len(loop.offset)]
+    return change[:, : loop.d]
 
 
 def _take(varied: Arguments, point: Point, past: Past, i: Array, solved: Past | None) -> Past:

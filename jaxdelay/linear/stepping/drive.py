@@ -1,17 +1,19 @@
 """All that acts on a loop from outside, including a controller that runs on a clock."""
 
-from dataclasses import field
+from dataclasses import field, replace
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
+from ...compiled.buffers import padded
+from ...compiled.fusion import product
+from ...compiled.records import STATIC, record
 from ...results import JaxdelayError, is_traced
 from ...signals import Multisine
 from ..sampled import SampledController, SampledState
 from .past import Past, Row
-from .records import STATIC, record
 from .sources import Source
 
 MOST_TICKS = 2**22
@@ -77,6 +79,12 @@ class Drive:
     def sources(self) -> list[Source]:
         return [source for source in (self.history, self.u, self.disturbance, self.setpoint) if source]
 
+    def padded(self) -> "Drive":
+        names = "history", "u", "disturbance", "setpoint"
+        sources = {name: source.padded() for name in names if (source := getattr(self, name))}
+        computer = self.computer and replace(self.computer, ticks=padded(self.computer.ticks, np.inf))
+        return replace(self, computer=computer, **sources)
+
     def start(self) -> Float[Array, " n"]:
         return self.history.values(jnp.zeros(1))[0] if self.x0 is None else self.x0
 
@@ -90,7 +98,7 @@ class Drive:
         if self.disturbance is not None:
             forcing += widen(self.disturbance(times), d)
         if self.setpoint is not None and self.reference is not None:
-            forcing += self.setpoint(times) @ self.reference.T
+            forcing += product(self.setpoint(times), self.reference.T)
         return forcing
 
     def first_log(self) -> Float[Array, "rows n+2*m"] | None:

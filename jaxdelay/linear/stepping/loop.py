@@ -3,20 +3,21 @@
 from dataclasses import field
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float
 
 from ... import checks
+from ...compiled.records import STATIC, record
 from ..controller import Controller
 from ..plant import DelaySystem
-from .records import STATIC, record
 
 
 @record
 class Loop:
-    """E y' = Σ_k A[k] y(t - lags[k]) + ∫ K(θ) y(t+θ) dθ + offset, about the plant's operating point.
+    """The right side Σ_k A[k] y(t - lags[k]) + ∫ K(θ) y(t+θ) dθ + offset, about the plant's operating point.
 
-    E is one on the rows of x and e, and zero on those of u, which are the only rows that K acts on. `lags`
+    It is the derivative of x and e, and the value of u, whose rows are the only ones that K acts on. `lags`
     holds zero, the plant's delays, and then the far end of each piece of K. Piece j starts at the lag with
     index `near[j]`, and `K[j]` are its weights on the Legendre functions of the unit interval.
     """
@@ -32,8 +33,13 @@ class Loop:
         return self.K.shape[2]
 
     @property
-    def E(self) -> Float[np.ndarray, " d"]:
-        return 1.0 * (np.arange(len(self.offset)) < len(self.offset) - self.m)
+    def d(self) -> int:
+        return len(self.offset)
+
+    @property
+    def differential(self) -> Bool[np.ndarray, " d"]:
+        """The rows of x and e."""
+        return np.arange(self.d) < self.d - self.m
 
     @property
     def sides(self) -> np.ndarray:
@@ -45,9 +51,13 @@ class Loop:
         far, near = self.lags[self.sides]
         return far - near
 
+    def on_inputs(self, u: Float[Array, "times m"]) -> Float[Array, "times d"]:
+        """A value of the inputs as one of y."""
+        return jnp.pad(u, [(0, 0), (self.d - self.m, 0)])
+
     def rate(self) -> float:
         """About how fast the loop can move, in any units. The arrays must be concrete."""
-        gains, rest = np.abs(self.A).sum(0), len(self.offset) - self.m
+        gains, rest = np.abs(self.A).sum(0), self.d - self.m
         closed = gains[:rest, :rest] + gains[:rest, rest:] @ gains[rest:, :rest]
         return float(np.abs(np.linalg.eigvals(closed)).max())
 
@@ -58,7 +68,9 @@ def close_loop(plant: DelaySystem, controller: Controller, tracking: bool) -> tu
     n, m = plant.n, plant.m
     d = n + len(controller.integral) + m
     x, u = np.eye(d)[:n], np.eye(d)[d - m :]
-    law = xp.vstack([x[list(controller.integral)], xp.hstack([-controller.K0, -controller.Ki, -np.eye(m)])])
+    law = xp.vstack(
+        [x[list(controller.integral)], xp.hstack([-controller.K0, -controller.Ki, np.zeros((m, m))])]
+    )
     now = xp.vstack([plant.A @ x + plant.B @ u, law])
     A = xp.concatenate([now[None], x.T @ (plant.Ad @ x + plant.Bd @ u)])
 
@@ -66,7 +78,7 @@ def close_loop(plant: DelaySystem, controller: Controller, tracking: bool) -> tu
     near: list[int] = []
     lags, K = [np.zeros(1), plant.tau], [np.zeros((0, size, m, d))]
     # What a constant y adds to the controller's rows.
-    steady = xp.vstack([0 * x, law])
+    steady = xp.vstack([0 * x, law]) - u.T @ u
     for kernel, channels in (controller.K1, x), (controller.Ku, u):
         basis, first = kernel.basis, len(A) + len(near)
         if basis.size:

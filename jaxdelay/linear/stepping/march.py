@@ -79,8 +79,9 @@ def _plan(problem: Problem, state: March, limit: Array) -> Attempt:
 def _error(problem: Problem, outcome: Outcome, peak: Array, t: Array, h: Array) -> Float[Array, ""]:
     """The step's error in units of the tolerance."""
     loop, series, running = problem.loop, outcome.series[:, : len(peak)], t >= 0
-    E, damping = running * loop.E / h, jnp.where(running, jnp.abs(jnp.diag(loop.A[0])), 1.0)
-    sums = jnp.abs(loop.A).sum(0) @ peak + jnp.abs(loop.offset)
+    integrated = running & loop.differential
+    E, damping = integrated / h, jnp.where(integrated, jnp.abs(jnp.diag(loop.A[0])), 1.0)
+    sums = jnp.abs(loop.A).sum(0) @ peak + jnp.abs(loop.offset) + ~loop.differential * peak
     if loop.near:
         sums = sums.at[-loop.m :].add(loop.widths @ (jnp.abs(loop.K).sum(1) @ peak))
     # A channel cannot be known better than the rounding of the terms that make it up, or of time itself.
@@ -142,7 +143,7 @@ def march(problem: Problem, size: Size) -> tuple[Past, Int[Array, ""], Bool[Arra
         next_jump=(problem.jumps <= first).sum(),
         h=problem.span,
         attempt=Attempt(first, zero),
-        peak=jnp.zeros(len(problem.loop.offset)),
+        peak=jnp.zeros(problem.loop.d),
         finite=jnp.array(True),
     )
 

@@ -13,8 +13,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
+from ...compiled.buffers import gather
+from ...compiled.fusion import product
+from ...compiled.records import STATIC, record
 from ..basis import gauss, legendre
-from .records import STATIC, record
 
 
 class Row(NamedTuple):
@@ -44,7 +46,7 @@ class Past:
         """The past to use from now on, and rows of one of its buffers."""
         if not self.reversible:
             return self, getattr(self, name)[index]
-        buffer, rows = _gather(getattr(self, name), index)
+        buffer, rows = _read_rows(getattr(self, name), index)
         return eqx.tree_at(lambda past: getattr(past, name), self, buffer), rows
 
     def store(self, i: Array, series: Float[Array, "terms d+m"], row: Row | None, keep: Any = True) -> "Past":
@@ -79,10 +81,12 @@ class Past:
             split = jnp.where(level < completed, (hi[0] - lo[0]) / (hi[1] - lo[0]), 0.5)
             points = jnp.stack([split * nodes, split + (1 - split) * nodes])
             past, halves = past.read("tree", children)
-            moments = jnp.einsum("hga,hgd->ad", legendre(points, size), halves)
-            return replace(past, tree=self._add(past.tree, block, (level < completed) * masses @ moments))
+            moments = product(legendre(points, size).mT, halves).sum(0)
+            return replace(
+                past, tree=self._add(past.tree, block, (level < completed) * product(masses, moments))
+            )
 
-        own = (self.mesh[i + 1] - self.mesh[i]) * masses[:, : len(series)] @ series[:size, :d]
+        own = (self.mesh[i + 1] - self.mesh[i]) * product(masses[:, : len(series)], series[:size, :d])
         return jax.lax.fori_loop(
             0, self._levels(completed), merge, replace(self, tree=self._add(self.tree, leaf, own))
         )
@@ -107,7 +111,7 @@ class Past:
             phi = legendre(lo[..., None] + (hi - lo)[..., None] * nodes, size)
             # Block 0 is never written, so it holds zeros.
             past, masses = carry[0].read("tree", jnp.where(used, blocks, 0))
-            return past, carry[1] + jnp.einsum("h...ga,h...gd->...ad", phi, masses)
+            return past, carry[1] + product(phi.mT, masses).sum(0)
 
         needed = _bit_length(jnp.maximum(stop - first, 0).max())
         start = self, jnp.zeros(first.shape + self.tree.shape[1:])
@@ -115,12 +119,12 @@ class Past:
 
 
 @jax.custom_vjp
-def _gather(buffer: Array, index: Array) -> tuple[Array, Array]:
+def _read_rows(buffer: Array, index: Array) -> tuple[Array, Array]:
     """The transpose of a plain gather makes a whole buffer of zeros at each step, in quadratic time."""
     return buffer, buffer[index]
 
 
-_gather.defvjp(
+_read_rows.defvjp(
     lambda buffer, index: ((buffer, buffer[index]), index), lambda index, d: (d[0].at[index].add(d[1]), None)
 )
 
@@ -145,7 +149,7 @@ def step_at(mesh: Array, times: Float[Array, "*times"], count: Array) -> Int[Arr
 
     def refine(k: Array, i: Array) -> Array:
         later = jnp.minimum(i + (1 << (bits - 1 - k)), count - 1)
-        return jnp.where(_rows(mesh, later) <= times, later, i)
+        return jnp.where(gather(mesh, later) <= times, later, i)
 
     return jax.lax.fori_loop(0, bits, refine, jnp.zeros(times.shape, int))
 
@@ -155,16 +159,12 @@ def evaluate(
 ) -> Float[Array, "times d"]:
     """The first `count` steps' series at `times`, by Clenshaw's recurrence, which compiles to one pass."""
     i = step_at(mesh, times, count)
-    y = (2 * (times - _rows(mesh, i)) / (_rows(mesh, i + 1) - _rows(mesh, i)) - 1)[:, None]
+    y = (2 * (times - gather(mesh, i)) / (gather(mesh, i + 1) - gather(mesh, i)) - 1)[:, None]
     total = later = jnp.zeros(())
     for a in reversed(range(series.shape[1])):
-        term = np.sqrt(2 * a + 1) * _rows(series, i, a)
+        term = np.sqrt(2 * a + 1) * gather(series, i, a)
         total, later = term + (2 * a + 1) / (a + 1) * y * total - (a + 1) / (a + 2) * later, total
     return total
-
-
-def _rows(buffer: Array, *index: Any) -> Array:
-    return buffer.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 
 def _bit_length(count: Array) -> Array:

@@ -1,5 +1,6 @@
 """One simulation, as the integrator sees it."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import jax
@@ -7,13 +8,16 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
+from ... import checks
+from ...compiled.buffers import padded
+from ...compiled.records import record
 from .drive import Drive
 from .loop import Loop
 from .past import Past, evaluate
-from .records import record
-from .sources import Opaque
+from .sources import Source
 
 _BLOCK = 1024
+_spikes = jax.jit(Source.spikes)
 
 
 class Size(NamedTuple):
@@ -25,16 +29,17 @@ class Size(NamedTuple):
 
 @record
 class Problem:
-    """All times are measured from the start. `span` is the last, and `jumps` are where steps must end."""
+    """All times are measured from `start`. `span` is the last, and `jumps` are where steps must end."""
 
     loop: Loop
     drive: Drive
+    start: Float[Array, ""]
     span: Float[Array, ""]
     jumps: Float[Array, " jumps"]
 
     @property
     def opaque(self) -> bool:
-        return any(isinstance(source.function, Opaque) for source in self.drive.sources)
+        return any(source.opaque for source in self.drive.sources)
 
     @property
     def longest_step(self) -> Float[Array, ""]:
@@ -51,6 +56,16 @@ class Problem:
         clock = jnp.abs(jnp.stack([source.start for source in self.drive.sources])).max()
         return 4 * np.finfo(float).eps * (clock + jnp.abs(t) + jnp.minimum(self.reach.max(), self.span))
 
+    def with_spikes(self, ts: Float[Array, " times"]) -> "Problem":
+        """With jumps at those of `ts` where an input that is a user's function stands out."""
+        spikes = [_spikes(source, ts) for source in self.drive.sources[1:] if source.opaque and len(ts) > 2]
+        xp = checks.namespace(self, spikes)
+        return replace(self, jumps=xp.sort(xp.concatenate([self.jumps, *spikes]))) if spikes else self
+
+    def padded(self) -> "Problem":
+        """The same concrete problem with lists of standard lengths."""
+        return replace(self, drive=self.drive.padded(), jumps=padded(self.jumps, np.inf))
+
     def empty_past(self, mesh: Array, terms: int) -> Past:
         capacity, (_, size, m, d) = len(mesh) - 1, self.loop.K.shape
         tree = jnp.zeros((2 * capacity, size, d)) if self.loop.near else None
@@ -58,8 +73,8 @@ class Problem:
 
     def outputs(self, past: Past, count: Array, ts: Array) -> tuple[Array, Array]:
         """The states and the total inputs, in the plant's own units."""
-        drive, d, n = self.drive, len(self.loop.offset), len(self.drive.x_op)
-        times = ts - ts[0]
+        drive, d, n = self.drive, self.loop.d, len(self.drive.x_op)
+        times = ts - self.start
         # In blocks, since XLA otherwise keeps each term of the series for all times at once.
         blocks = jnp.pad(times, (0, -len(times) % _BLOCK), "edge").reshape(-1, _BLOCK)
         y = jax.lax.map(lambda block: evaluate(past.mesh, past.series, block, count), blocks)
@@ -71,5 +86,5 @@ class Problem:
         if drive.smooth_input:
             return xs, feedback + drive.u_op
         # An open loop returns its input to the last bit, so that a held one stays held.
-        u = drive.u.values(ts, ts[0])
+        u = drive.u.values(ts, self.start)
         return xs, u if drive.open else feedback + drive.u_op + u

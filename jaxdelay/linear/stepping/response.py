@@ -1,6 +1,6 @@
-"""A problem's outputs: room for its steps, its batching rule and its derivatives."""
+"""A problem's outputs: room for its steps, and the routes of a plain and of a transformed call."""
 
-from dataclasses import replace
+from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -10,15 +10,17 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
+from ...compiled import primitive
+from ...compiled.buffers import standard_length
 from ...results import JaxdelayError, Result, Status, is_traced
-from ...solver import primitive
 from . import derivatives
 from .march import march
-from .past import Past
 from .problem import Problem, Size
 
-# The stored steps may take 2 GB.
-MOST_NUMBERS = 2**28
+# The stored steps may take 2 GB, and the outputs 8 GB.
+MOST_NUMBERS, MOST_OUTPUTS = 2**28, 2**30
+# A plain call evaluates this many outputs at a time.
+_CHUNK = 2**17
 
 
 class SimulationStatus(Status):
@@ -34,132 +36,134 @@ class SimulationStatus(Status):
     )
 
 
-class Run(NamedTuple):
-    past: Past
+class Ending(NamedTuple):
+    """How a march ended, after how many steps, and how many it would need at its last pace."""
+
+    result: Result
     steps: Int[Array, ""]
-    code: Int[Array, ""]
+    needed: Int[Array, ""]
 
 
-class Room(NamedTuple):
-    """The size to start with, and whether a call outside jit may enlarge it."""
+def respond(
+    problem: Problem, ts: Float[Array, " times"], max_steps: int | None
+) -> tuple[tuple[Float[Array, "times n"], Float[Array, "times m"]], Result]:
+    """The states and inputs at `ts`, which are NaN after a failure, and how the simulation ended."""
+    if len(ts) * problem.loop.d > MOST_OUTPUTS:
+        raise JaxdelayError(
+            f"The outputs would be {len(ts) * problem.loop.d:,} numbers, and the limit is {MOST_OUTPUTS:,}. "
+            "Ask for fewer times."
+        )
+    if is_traced(problem, ts):
+        attempt = partial(_transformed, (problem, ts))
+        outputs, ending = _with_room(attempt, problem, max_steps, len(ts))
+        return outputs, ending.result
+    with jax.core.eval_context():  # A call whose arguments are all concrete may yet be made under jit.
+        return _plain(problem.with_spikes(ts).padded(), ts, max_steps)
 
-    size: Size
-    grows: bool
+
+def _plain(problem: Problem, ts: Any, max_steps: int | None) -> tuple[Any, Result]:
+    """The outputs are evaluated apart from the steps, in chunks, so that more need no new program."""
+    past, ending = run(problem, max_steps)
+    xs, us = np.empty((len(ts), len(problem.drive.x_op))), np.empty((len(ts), problem.loop.m))
+    problem = jax.device_put(problem) if len(ts) > _CHUNK else problem
+    for first in range(0, len(ts), _CHUNK):
+        times, rows = ts[first : first + _CHUNK], slice(first, first + _CHUNK)
+        filled = np.append(times, np.full(min(standard_length(len(ts)), _CHUNK) - len(times), ts[-1]))
+        xs[rows], us[rows] = (np.asarray(y)[: len(times)] for y in _outputs(problem, past, ending, filled))
+    return (xs, us), ending.result
 
 
-def room_for(problem: Problem, outputs: int, max_steps: int | None) -> Room:
-    """A guess from whatever is concrete. Many close jumps force short steps, which need few terms."""
+def run(problem: Problem, max_steps: int | None = None) -> tuple[Any, Ending]:
+    """The `Past` of a concrete problem."""
+    return _with_room(partial(_march, problem), problem, max_steps, outputs=0)
+
+
+def _with_room(
+    attempt: Callable[[Size], tuple[Any, Ending]], problem: Problem, max_steps: int | None, outputs: int
+) -> tuple[Any, Ending]:
+    """Try again with more room until there is enough. Under jit or vmap there is only one try."""
+    size, needed = _first_size(problem, max_steps, outputs)
+    _, nodes, m, d = problem.loop.K.shape
+    most = 1 << (MOST_NUMBERS // (size.terms * (d + m) + 2 * nodes * d + 2)).bit_length() - 1
+    while needed <= most:
+        value, ending = attempt(size := size._replace(capacity=min(size.capacity, most)))
+        code = ending.result.code
+        if max_steps or is_traced(code) or int(code) != SimulationStatus.OUT_OF_STEPS:
+            return value, ending
+        # The first steps may be a passing transient, so their pace counts only once there are many.
+        hopeless = size.capacity > 2**13 and int(ending.needed) > most * max(2, 2**19 / size.capacity)
+        needed = int(ending.needed) if hopeless or size.capacity == most else 0
+        size = size._replace(capacity=16 * size.capacity)
+    raise JaxdelayError(
+        f"The simulation needs room for about {needed:.1e} steps, and the limit for this loop is {most:,}. "
+        "Shorten ts, or smooth an input that is noisy or very fast."
+    )
+
+
+def _first_size(problem: Problem, max_steps: int | None, outputs: int) -> tuple[Size, int]:
+    """A guess from whatever is concrete, and the steps that are certain to be needed."""
     loop, jumps, turns = problem.loop, len(problem.jumps), 0.0
     if not is_traced(problem.jumps):
         jumps = int((problem.jumps < np.inf).sum())
     if not is_traced(loop.A, problem.span):
         turns = loop.rate() * float(problem.span)
+    # Many close jumps force short steps, which need few terms.
     terms = 8 if jumps > max(200, 3 * turns) else 16
     # Traced inputs have an unknown bandwidth, but the outputs are likely to resolve it.
     steps = 1000 + min(outputs // 16, 8000) + 2 * jumps * len(loop.lags) + min(turns / 2, 30_000 + 64 * jumps)
-    steps += 2000 * problem.opaque
-    least, most = max_steps or jumps, _most_steps(problem, terms)
-    if least > most:
-        raise _too_long(problem, terms, least)
-    capacity = 1 << (int(max_steps or max(steps, 2048)) - 1).bit_length()
-    return Room(Size(min(capacity, most), terms), max_steps is None)
+    capacity = max(int(steps) + 2000 * problem.opaque, 2048)
+    capacity = max_steps or (capacity if is_traced(problem) else standard_length(capacity))
+    return Size(1 << (capacity - 1).bit_length(), terms), max_steps or jumps
 
 
-def _most_steps(problem: Problem, terms: int) -> int:
-    _, size, m, d = problem.loop.K.shape
-    return 1 << (MOST_NUMBERS // (terms * (d + m) + 2 * size * d + 2)).bit_length() - 1
+@partial(jax.jit, static_argnums=1)
+def _march(problem: Problem, size: Size) -> tuple[Any, Ending]:
+    past, steps, finite = primitive.call(partial(march, size=size), problem)
+    half, last = past.mesh[steps // 2], past.mesh[steps]
+    result = Result.first(
+        (~finite, SimulationStatus.NOT_FINITE), (last < problem.span, SimulationStatus.OUT_OF_STEPS)
+    )
+    needed = jnp.ceil(steps * (1 + (problem.span - last) / (last - half) / 2)).astype(int)
+    return past, Ending(result, steps, jnp.maximum(needed, steps + 1))
 
 
-def _too_long(problem: Problem, terms: int, steps: float) -> JaxdelayError:
-    return JaxdelayError(
-        f"The simulation needs room for about {steps:.1e} steps, and the limit for this loop is "
-        f"{_most_steps(problem, terms):,}. Shorten ts, or smooth an input that is noisy or very fast."
+@jax.jit
+def _outputs(problem: Problem, past: Any, ending: Ending, ts: Array) -> tuple[Array, Array]:
+    return jax.tree.map(
+        lambda y: jnp.where(ending.result.ok, y, np.nan), problem.outputs(past, ending.steps, ts)
     )
 
 
 @partial(jax.jit, static_argnums=1)
-def _run(problem: Problem, size: Size) -> Run:
-    past, steps, finite = march(problem, size)
-    unfinished = past.mesh[steps] < problem.span
-    result = Result.first((~finite, SimulationStatus.NOT_FINITE), (unfinished, SimulationStatus.OUT_OF_STEPS))
-    return Run(past, steps, result.code)
-
-
-def run(problem: Problem, room: Room) -> Run:
-    """March, with more room each time until there is enough. Under jit there is only one try."""
-    size, most = room.size, _most_steps(problem, room.size.terms)
-    while True:
-        done = _run(problem, size)
-        if is_traced(done.code) or int(done.code) != SimulationStatus.OUT_OF_STEPS or not room.grows:
-            return done
-        half, last = np.asarray(done.past.mesh)[[size.capacity // 2, -1]]
-        needed = size.capacity * (1 + (problem.span - last) / (last - half) / 2)
-        # The first steps may be a passing transient, so their pace counts only once there are many.
-        if size.capacity == most or (size.capacity > 2**13 and needed > most * max(2, 2**19 / size.capacity)):
-            raise _too_long(problem, size.terms, needed)
-        size = size._replace(capacity=min(8 * size.capacity, most))
-
-
-@jax.jit
-def _outputs(problem: Problem, done: Run, ts: Array) -> tuple[Array, Array]:
-    outputs = problem.outputs(done.past, done.steps, ts)
-    return jax.tree.map(lambda y: jnp.where(done.code == 0, y, np.nan), outputs)
-
-
-@jax.jit
-def _with_spikes(problem: Problem, ts: Array) -> Problem:
-    jumps = jnp.concatenate([problem.jumps, *(source.spikes(ts) for source in problem.drive.sources[1:])])
-    return replace(problem, jumps=jnp.sort(jumps))
-
-
-def _solve(problem: Problem, ts: Array, room: Room) -> tuple[tuple[Array, Array], Array, Array, Array]:
-    """(outputs, code, mesh, steps)."""
-    if problem.opaque:
-        problem = _with_spikes(problem, ts)
-    done = run(problem, room)
-    return _outputs(problem, done, ts), done.code, done.past.mesh, done.steps
-
-
-@partial(jax.jit, static_argnums=2)
-def _solve_traced(problem: Problem, ts: Array, room: Room) -> Any:
-    """Members of a batch are solved one after another, so each takes its own steps and frees its buffers."""
-    return primitive.call(lambda point: _solve(point[0], point[1], room), (problem, ts))
-
-
-def _solve_any(problem: Problem, ts: Array, room: Room) -> Any:
-    return (_solve_traced if is_traced(problem, ts) else _solve)(problem, ts, room)
+def _transformed(arguments: derivatives.Arguments, size: Size) -> tuple[Any, Ending]:
+    return _differentiable(arguments, size=size)
 
 
 @eqx.filter_custom_jvp
-def _differentiable(arguments: derivatives.Arguments, *, room: Room) -> Any:
-    return _solve_any(*arguments, room)[:2]
+def _differentiable(arguments: derivatives.Arguments, *, size: Size) -> tuple[Any, Ending]:
+    return _solve(arguments, size)[:2]
 
 
 @_differentiable.def_jvp
-def _jvp(primals: Any, tangents: Any, *, room: Room) -> Any:
-    (problem, ts), (tangent,) = primals[0], tangents
-    outputs, code = _solve_any(problem, ts, room)[:2]
-    varied, fixed = eqx.partition(primals[0], jax.tree.map(lambda _, d: d is not None, primals[0], tangent))
-    probe = jax.lax.stop_gradient((_excited(problem, varied[0], outputs[0]), ts))
-    _, probe_code, mesh, steps = _solve_any(*probe, room)
-    point = derivatives.Point(varied, fixed, mesh, steps)
-    code = jnp.where(code == 0, probe_code, code)
-    return (outputs, code), (_linear(point, tangent, outputs, room.size.terms), None)
+def _jvp(primals: Any, tangents: Any, *, size: Size) -> Any:
+    ((problem, ts),), (tangent,) = primals, tangents
+    outputs, ending, _ = _solve((problem, ts), size)
+    varied, fixed = primitive.split((problem, ts), tangent)
+    probe = jax.lax.stop_gradient((derivatives.excited(problem, varied[0], outputs[0]), ts))
+    _, probed, mesh = _solve(probe, size)
+    point = derivatives.Point(varied, fixed, mesh, probed.steps)
+    forward, backward = partial(derivatives.forward, size.terms), partial(derivatives.backward, size.terms)
+    d_outputs = primitive.linear(forward, backward, point, tangent, outputs)
+    ending = jax.tree.map(partial(jnp.where, ending.result.ok), probed, ending)
+    return (outputs, ending), (d_outputs, jax.tree.map(lambda _: None, ending))
 
 
-_excited = jax.jit(derivatives.excited)
+def _solve(arguments: derivatives.Arguments, size: Size) -> tuple[Any, Ending, Array]:
+    """The outputs, the ending and the mesh. Each member of a batch frees its buffers before the next."""
 
+    def solve(arguments: derivatives.Arguments) -> tuple[Any, Ending, Array]:
+        problem, ts = arguments
+        past, ending = _march(problem.with_spikes(ts), size)
+        return _outputs(problem, past, ending, ts), ending, past.mesh
 
-@partial(jax.jit, static_argnums=3)
-def _linear(point: derivatives.Point, tangent: Any, like: Any, terms: int) -> Any:
-    forward, backward = partial(derivatives.forward, terms), partial(derivatives.backward, terms)
-    return primitive.linear(forward, backward, point, tangent, like)
-
-
-def respond(
-    problem: Problem, ts: Float[Array, " times"], room: Room
-) -> tuple[tuple[Float[Array, "times n"], Float[Array, "times m"]], Result]:
-    """The states and inputs at `ts`, which are NaN after a failure, and how the simulation ended."""
-    traced = is_traced(problem, ts)
-    outputs, code = _differentiable((problem, ts), room=room) if traced else _solve(problem, ts, room)[:2]
-    return outputs, Result(code, SimulationStatus)
+    return primitive.call(solve, arguments)

@@ -1,6 +1,6 @@
 """Constants, samples and functions of time, in the one form that the integrator reads."""
 
-from dataclasses import dataclass, field
+from dataclasses import replace
 from typing import Any
 
 import equinox as eqx
@@ -10,32 +10,13 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from ... import checks
+from ...compiled.closures import Static
+from ...compiled.records import record
+from ...compiled.traced import Traced, call, trace
 from ...results import JaxdelayError, is_traced
-from ...signals import Multisine, Segment, Signal, intercept
-from ...solver.closures import Static
-from .records import STATIC, record
+from ...signals import Multisine, Signal, listening
 
 _MOST_SPIKES = 1024
-
-
-@dataclass(frozen=True)
-class _Code:
-    """A traced function. One that is written and traces the same way reuses the compiled program."""
-
-    function: Static
-    text: str
-    jaxpr: Any = field(compare=False)
-
-
-@record
-class Opaque:
-    """A user's function of t, with whatever it closed over as leaves. It may hide jumps and pulses."""
-
-    constants: list[Any]
-    code: _Code = field(metadata=STATIC)
-
-    def __call__(self, t: Float[Array, ""]) -> Array:
-        return jax.core.eval_jaxpr(self.code.jaxpr, self.constants, t)[0]
 
 
 @record
@@ -45,6 +26,14 @@ class Source:
     function: Any
     start: Any
     origin: Any
+
+    @property
+    def opaque(self) -> bool:
+        """Whether it is a user's function, which may hide jumps and pulses."""
+        return isinstance(self.function, Traced)
+
+    def padded(self) -> "Source":
+        return replace(self, function=self.function.padded()) if isinstance(self.function, Signal) else self
 
     def values(self, times: Float[Array, " times"], first: Any = 0.0) -> Float[Array, "times channels"]:
         """At `times` on a clock that reads `first` at the start. The user's own times arrive unrounded."""
@@ -60,8 +49,6 @@ class Source:
 
         Steps end there, since a long step could pass over a short pulse without touching it.
         """
-        if not isinstance(self.function, Opaque) or len(ts) < 3:
-            return jnp.zeros(0)
         bends = jnp.abs(jnp.diff(self.values(ts, ts[0]), 2, axis=0))
         sharp = (bends > 30 * bends.mean(0)).any(1)
         (found,) = jnp.nonzero(sharp, size=min(len(sharp), _MOST_SPIKES), fill_value=len(sharp))
@@ -85,8 +72,13 @@ def source(name: str, value: Any, ts: Any, origin: Any) -> tuple[Source, Any]:
     if isinstance(value, Multisine):
         _check_size(name, value.amplitudes.shape, channels)
         return Source(value, ts[0], origin), np.zeros(0)
-    function, jumps = _trace(name, value, channels)
-    return Source(function, ts[0], origin), jumps - ts[0]
+    # It is traced afresh, so that a change in what it closes over is never missed.
+    code = Static(eqx.filter(value, eqx.is_array, inverse=True))
+    with listening() as heard:
+        function = trace(code, lambda t: _checked(name, call(name, value, t), channels), np.zeros(()))
+    return Source(function, ts[0], origin), np.concatenate([np.zeros(0), *(each.ts for each in heard)]) - ts[
+        0
+    ]
 
 
 def changes(signal: Signal) -> Any:
@@ -97,26 +89,9 @@ def changes(signal: Signal) -> Any:
     return np.where(np.append(False, (values[1:] != values[:-1]).any(1)), signal.ts, np.inf)
 
 
-def _trace(name: str, function: Any, channels: int) -> tuple[Opaque, Float[np.ndarray, " jumps"]]:
-    """Trace afresh, so that a change in what the function closes over is never missed."""
-    jumps: list[Any] = [np.zeros(0)]
-
-    def notice(signal: Signal, t: Array) -> Segment:
-        if not is_traced(signal.ts):
-            jumps.append(signal.ts)
-        return signal.segment(t)
-
-    try:
-        with intercept(notice):
-            closed = jax.make_jaxpr(lambda t: checks.real_array(name, function(t)))(np.zeros(()))
-    except jax.errors.JAXTypeError as error:
-        raise JaxdelayError(
-            f"{name} is a function that JAX cannot trace. Write it with jax.numpy (jnp.sin, and jnp.where in "
-            "place of `if`), or sample it and pass a Signal."
-        ) from error
-    _check_size(name, closed.out_avals[0].shape, channels)
-    code = _Code(Static(eqx.filter(function, eqx.is_array, inverse=True)), str(closed.jaxpr), closed.jaxpr)
-    return Opaque(list(closed.consts), code), np.concatenate(jumps)
+def _checked(name: str, value: Any, channels: int) -> Array:
+    _check_size(name, (value := checks.real_array(name, value)).shape, channels)
+    return value
 
 
 def _check_size(name: str, shape: tuple[int, ...], channels: int) -> None:

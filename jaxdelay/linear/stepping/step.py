@@ -5,16 +5,17 @@ unknown series, so short delays do too.
 """
 
 import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.scipy.linalg import lu_factor, lu_solve
 from jaxtyping import Array, Float, Int
 
+from ...compiled.fusion import product
 from ..basis import derivative_matrix, gauss, legendre
 from .drive import Drive, widen
+from .fixed_point import fixed_point
 from .loop import Loop
 from .past import Past, Row
 
@@ -29,8 +30,8 @@ class Rule(NamedTuple):
     nodes: Float[np.ndarray, " terms"]
     # The Legendre functions at both ends.
     ends: Float[np.ndarray, "2 terms"]
-    # A series' derivative, including the impulse of its jump from zero at the start.
-    derivative: Float[np.ndarray, "terms terms"]
+    # A series' integral from the start: the inverse of its derivative, with the impulse of its first jump.
+    integral: Float[np.ndarray, "terms terms"]
     # From values to the series through the nodes, followed by what that series misses at the ends.
     project: Float[np.ndarray, "terms+2 terms+2"]
 
@@ -40,7 +41,7 @@ def rule(terms: int) -> Rule:
     nodes, weights = gauss(terms)
     fit, ends = legendre(nodes, terms).T * weights, legendre(np.array([0.0, 1.0]), terms)
     project = np.block([[fit, np.zeros((terms, 2))], [-ends @ fit, np.eye(2)]])
-    return Rule(nodes, ends, derivative_matrix(terms).T + np.outer(ends[0], ends[0]), project)
+    return Rule(nodes, ends, np.linalg.inv(derivative_matrix(terms).T + np.outer(ends[0], ends[0])), project)
 
 
 class Step(NamedTuple):
@@ -91,46 +92,40 @@ def _distributed(
     in_step = jnp.stack([place[0], 0 * far])[..., None] + (length / width)[..., None] * nodes
     in_window = jnp.stack([0 * far, 1 - length[1] / span])[..., None] + (length / span)[..., None] * nodes
     weighted = legendre(in_window, size) * (length[..., None] * weights)[..., None]
-    overlap = jnp.einsum("hjqga,hjqgb->hjqab", weighted, legendre(in_step, terms))
-    moments += jnp.einsum("hjqab,hjqbd->jqad", overlap, rows[loop.sides])
-    own = (overlap * (index == step.i)[..., None, None]).sum(0)
-    return past, jnp.einsum("jamd,jqad->qm", loop.K, moments), jnp.einsum("jamd,jqab->qmbd", loop.K, own)
+    gains = loop.K.reshape(len(loop.K), 1, size, -1)
+    overlap = product(legendre(in_step, terms).mT, product(weighted, gains))
+    overlap = overlap.reshape(*index.shape, terms, loop.m, loop.d).swapaxes(-2, -3)
+    stored = (overlap * rows[loop.sides][..., None, :, :]).sum((0, 1, 4, 5))
+    stored += (loop.K[:, None] * moments[..., None, :]).sum((0, 2, 4))
+    return past, stored, (overlap * (index == step.i)[..., None, None, None]).sum((0, 1))
 
 
 def _delayed(
     loop: Loop, past: Past, step: Step, offsets: Array
-) -> tuple[Past, Float[Array, "times d"], Float[Array, "times d terms d"]]:
-    """The terms that look back, at `offsets` into the step, as known + own @ series."""
+) -> tuple[Past, Float[Array, "times d"], Callable[[Float[Array, "terms d"]], Float[Array, "times d"]]]:
+    """The terms that look back, at `offsets` into the step, as known + own(this step's series)."""
     taps, delays = locate(loop, past.mesh, step, offsets), slice(1, len(loop.A))
     past, rows = past.read("series", taps.step)
     mine = (taps.step == step.i)[..., None]
-    rows = jnp.where(mine[..., None], 0.0, rows[..., : len(loop.offset)])
+    rows = jnp.where(mine[..., None], 0.0, rows[..., : loop.d])
     phi = legendre(taps.place[delays], rows.shape[-2])
-    # Sums of products fuse with their neighbours, where each small einsum would be a call to a library.
-    lagged = (phi[..., None] * rows[delays]).sum(2)
-    known = (loop.A[1:, None] * lagged[:, :, None]).sum((0, 3))
-    own = (loop.A[1:, None, :, None] * (phi * mine[delays])[:, :, None, :, None]).sum(0)
+    lagged, shifts = product(phi[:, :, None], rows[delays])[:, :, 0], phi * mine[delays]
+    known = product(lagged, loop.A[1:].mT).sum(0)
     if loop.near:
-        past, stored, matrix = _distributed(loop, past, step, offsets, taps, rows)
-        known, own = known.at[:, -loop.m :].add(stored), own.at[:, -loop.m :].add(matrix)
+        past, stored, kernel = _distributed(loop, past, step, offsets, taps, rows)
+        known += loop.on_inputs(stored)
+
+    def own(y: Array) -> Array:
+        points = product(product(shifts, y), loop.A[1:].mT).sum(0)
+        return points + loop.on_inputs((kernel * y).sum((2, 3))) if loop.near else points
+
     return past, known, own
-
-
-def _solve(matrix: Float[Array, "size size"], right: Float[Array, " size"]) -> Float[Array, " size"]:
-    """One round of refinement keeps the rounding of large channels out of small ones."""
-    factors = lu_factor(jax.lax.stop_gradient(matrix))
-
-    def refined(apply: Any, b: Array, trans: int = 0) -> Array:
-        x = lu_solve(factors, b, trans)
-        return x + lu_solve(factors, b - apply(x), trans)
-
-    return jax.lax.custom_linear_solve(matrix.dot, right, refined, functools.partial(refined, trans=1))
 
 
 def advance(loop: Loop, drive: Drive, past: Past, step: Step, kick: Any = 0.0) -> tuple[Past, Outcome]:
     """Solve one step, with `kick` added to y at its start. A step before t = 0 fits the history."""
-    terms, d = past.series.shape[1], len(loop.offset)
-    nodes, ends, derivative, project = rule(terms)
+    terms, d = past.series.shape[1], loop.d
+    nodes, ends, integral, project = rule(terms)
     t = past.mesh[step.i]
     h = past.mesh[step.i + 1] - t
     # The ends are read from just inside, so that a jump which rounding puts near one lies outside the step.
@@ -146,17 +141,22 @@ def advance(loop: Loop, drive: Drive, past: Past, step: Step, kick: Any = 0.0) -
         past, command, row = drive.command(past, t, step.tiny, start)
         u = jnp.tile(command, (len(times), 1))
     past, known, own = _delayed(loop, past, step, offsets)
-    known += loop.offset + drive.after(times, d) + u @ np.eye(d)[d - loop.m :]
+    known += loop.offset + drive.after(times, d) + loop.on_inputs(u)
 
-    # Before the start the equation is 0 = history - y.
+    # Before the start the equation is y = history.
     running = t >= 0
-    E, now = running * loop.E / h, jnp.where(running, loop.A[0], -np.eye(d))
     known = jnp.where(running, known, drive.before(t + offsets, d))
-    known, own, u = (jnp.tensordot(project, values, 1) for values in (known, running * own, u))
-    matrix = (
-        jnp.kron(derivative, jnp.diag(E)) - jnp.kron(np.eye(terms), now) - own[:terms].reshape(terms * d, -1)
-    )
-    y = _solve(matrix, (known[:terms] + ends[0, :, None] * E * start).ravel()).reshape(terms, d)
+    known, u = product(project, known), product(project, u)
+    integrated = running & loop.differential
 
+    def solved(right: Float[Array, "terms d"]) -> Array:
+        return jnp.where(integrated, h * product(integral, right), right)
+
+    def response(y: Float[Array, "terms d"]) -> Array:
+        return solved(running * (product(y, loop.A[0].T) + product(project[:terms], own(y))))
+
+    y = fixed_point(response, solved(known[:terms]) + np.eye(terms, 1) * integrated * start)
     feedback = y[:, d - loop.m :] - (0.0 if drive.smooth_input else u[:terms])
-    return past, Outcome(jnp.hstack([y, feedback]), row, known[terms:] + (own[terms:] * y).sum((2, 3)))
+    return past, Outcome(
+        jnp.hstack([y, feedback]), row, known[terms:] + running * product(project[terms:], own(y))
+    )

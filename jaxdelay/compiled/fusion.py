@@ -1,4 +1,4 @@
-"""Compiling a whole solve into one function.
+"""Compiling a whole loop into one function.
 
 Before JAX 0.12, XLA's CPU runtime dispatches each operation in a loop separately, which costs a small
 equation forty times its arithmetic; 0.12 still does so around the loop. The hint that prevents this is
@@ -16,12 +16,15 @@ import numpy as np
 from jax import lax
 from jax.experimental.xla_metadata import set_xla_metadata
 from jax.extend.core import subjaxprs
+from jaxtyping import Array
 
 # XLA refuses to compile the hinted loop if it needs the runtime: LAPACK, callbacks, sorting and the like.
-_WRAPPERS = {"jit", "closed_call", "custom_jvp_call", "custom_vjp_call", "remat2", "add_any", "empty2"}
+_WRAPPERS = {"jit", "closed_call", "remat2", "custom_jvp_call", "custom_vjp_call", "custom_linear_solve"}
+_TRIVIAL = {"add_any", "empty2", "platform_index", "unvmap_any", "unvmap_max"}
 _RUNTIME = ("sort", "top_k", "approx", "fft", "conv_", "rng", "select_and", "ragged", "all_", "axis_")
 _LIBRARY_IF_LARGE = ("dot_general", "reduce", "cum", "arg")
 _LARGE = 4096
+_WRITTEN_OUT = 256
 
 
 def fused(function: Callable[..., Any], *arguments: Any) -> Any:
@@ -37,11 +40,25 @@ def fused(function: Callable[..., Any], *arguments: Any) -> Any:
     def loop(full: Any) -> Any:
         return function(*eqx.combine(full, empty)), jax.tree.map(lambda array: array.ravel()[:1], full)
 
-    if not all(map(_plain, operations(loop.trace(full).jaxpr.jaxpr))):
+    if not all(map(_plain, operations(loop.trace(full).lojax.jaxpr.jaxpr))):
         return loop(full)[0]
     outputs = loop(lax.optimization_barrier(full))
     outputs = set_xla_metadata(outputs, xla_cpu_small_call="true", inlineable="false")
     return lax.optimization_barrier(outputs)[0]
+
+
+def product(a: Array | np.ndarray, b: Array) -> Array:
+    """`a @ b`. Where `b` is small it is written out, so that it does not keep a loop from being fused."""
+    if math.prod(b.shape[-2:]) > _WRITTEN_OUT:
+        return a @ b
+    a, b = a[..., None], b[..., None, :, :]
+    *rows, _, columns = shape = np.broadcast_shapes(a.shape, b.shape)
+    if math.prod(shape) < _LARGE:
+        return (a * b).sum(-2)
+    pairs = jnp.moveaxis(a, -2, 0), jnp.moveaxis(b, -2, 0)
+    return lax.scan(
+        lambda total, pair: (total + pair[0] * pair[1], None), jnp.zeros((*rows, columns)), pairs
+    )[0]
 
 
 def operations(jaxpr: Any) -> Iterator[Any]:
@@ -60,7 +77,7 @@ def _plain(equation: Any) -> bool:
     if name.startswith(_LIBRARY_IF_LARGE):
         reals = [v.aval for v in equation.invars if jnp.issubdtype(v.aval.dtype, jnp.inexact)]
         return all(aval.size < _LARGE for aval in reals)
-    return name in _WRAPPERS or (hasattr(lax, f"{name}_p") and not name.startswith(_RUNTIME))
+    return name in _WRAPPERS | _TRIVIAL or (hasattr(lax, f"{name}_p") and not name.startswith(_RUNTIME))
 
 
 def _small_product(equation: Any) -> bool:

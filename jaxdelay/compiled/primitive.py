@@ -7,6 +7,7 @@ own transpose serves both modes.
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax import lax
@@ -29,6 +30,11 @@ def call(function: Callable[[Any], Any], point: Any) -> Any:
     """`function(point)` on pytrees of arrays, with the batching rule below."""
     function = jax.jit(function)
     return linear(lambda point, _: function(point), None, point, (), function.eval_shape(point))
+
+
+def split(point: Any, tangent: Any) -> tuple[Any, Any]:
+    """The leaves of `point` that vary, and those that do not, where `tangent` is None."""
+    return eqx.partition(point, jax.tree.map(lambda _, d: d is not None, point, tangent))
 
 
 def linear(forward: Callable[..., Any], backward: Any, point: Any, tangent: Any, like: Any) -> Any:
@@ -61,8 +67,8 @@ def _run(*operands: Any, forward: Flat, **_: Any) -> Sequence[Any]:
 def _transpose(cotangents: list, *operands: Any, backward: Flat | None, points: int, **_: Any) -> list:
     if backward is None:
         raise JaxdelayError(
-            "A second derivative of solve needs forward mode on the outside, as in jax.hessian or "
-            "jax.jvp(jax.grad(...))."
+            "A second derivative of solve or simulate needs forward mode on the outside, as in "
+            "jax.hessian or jax.jvp(jax.grad(...))."
         )
     tangents = operands[points:]
     like = [y.aval if ad.is_undefined_primal(y) else y for y in tangents]

@@ -51,23 +51,24 @@ class Signal(eqx.Module):
 
     def segment(self, t: Float[Array, "*times"]) -> "Segment":
         """The samples on either side of `t`."""
-        ts, values = jnp.asarray(self.ts), jnp.asarray(self.values)
-        rows = self.rows(jnp.searchsorted(ts, t, side="right"))
+        xp = checks.namespace(self, t)
+        ts, values = xp.asarray(self.ts), xp.asarray(self.values)
+        rows = self.rows(xp.searchsorted(ts, t, side="right"))
         return Segment(ts[rows], values[rows])
 
     def rows(self, passed: Int[Array, "*times"]) -> Int[Array, "2 *times"]:
         """The numbers of the samples on either side of a time that has so many at or before it."""
-        return jnp.clip(jnp.stack([passed - 1, passed]), 0, len(self.ts) - 1)
+        return checks.namespace(passed).stack([passed - 1, passed]).clip(0, len(self.ts) - 1)
 
     def __call__(self, t: Float[ArrayLike, "*times"]) -> Float[Array, "*times_and_shape"]:
-        t = jnp.asarray(t, dtype=float)
+        t = checks.real_array("t", t, finite=False)
         (start, end), (first, last) = _find_segment.get()(self, t)
         if self.hold:
             return first
-        share = jnp.where(end > start, t - start, 0) / jnp.where(end > start, end - start, 1)
-        return first + (last - first) * share.reshape(t.shape + (1,) * (first.ndim - t.ndim)).astype(
-            first.dtype
-        )
+        xp = checks.namespace(t, start)
+        share = xp.where(end > start, t - start, 0) / xp.where(end > start, end - start, 1)
+        share = share.reshape(t.shape + (1,) * (first.ndim - t.ndim)).astype(first.dtype)
+        return first + (last - first) * share
 
 
 class Segment(NamedTuple):
@@ -117,13 +118,18 @@ class Multisine(eqx.Module):
     frequencies: Float[Array, "inputs count"]
 
     def __call__(self, t: Float[ArrayLike, "*times"]) -> Float[Array, "*times inputs"]:
-        turns = jnp.asarray(t)[..., None, None] * (self.frequencies / (2 * np.pi))
-        angle = 2 * np.pi * (turns - jnp.round(turns))
-        # Taylor's series is as accurate as XLA's sine and, since it vectorises, several times faster.
-        series: Any = 0.0
-        for power in range(27, 0, -2):
-            series = 1 / math.factorial(power) - angle**2 * series
-        return self.amplitudes * (angle * series).sum(-1)
+        return _sines(self.amplitudes, self.frequencies, checks.real_array("t", t, finite=False))
+
+
+@jax.jit
+def _sines(amplitudes: Array, frequencies: Array, t: Array) -> Array:
+    turns = t[..., None, None] * (frequencies / (2 * np.pi))
+    angle = 2 * np.pi * (turns - jnp.round(turns))
+    # Taylor's series is as accurate as XLA's sine and, since it vectorises, several times faster.
+    series: Any = 0.0
+    for power in range(27, 0, -2):
+        series = 1 / math.factorial(power) - angle**2 * series
+    return amplitudes * (angle * series).sum(-1)
 
 
 def multisine(

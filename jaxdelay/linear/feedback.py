@@ -11,6 +11,9 @@ from .. import checks
 from ..results import JaxdelayError
 from .controller import Controller
 
+# Far more than the kernel needs, since the state has a kink or a jump at the start.
+NODES = 64
+
 
 class Feedback(eqx.Module):
     """A controller whose integral over the past is a sum over the delays `tau`. Make one with `feedback`."""
@@ -51,8 +54,8 @@ class Feedback(eqx.Module):
 def feedback(controller: Any, nodes: int | None = None) -> Feedback:
     """A `Controller`, a design or a static gain as delays `tau` and a function of (x, lagged) that gives u.
 
-    `nodes` is the number of Gauss-Legendre nodes on each piece of the kernel K1. The default exceeds the size
-    of its basis by four.
+    `nodes` is the number of Gauss-Legendre nodes on each piece of the kernel K1. By default there are 64 in
+    all, and on each piece at least four more than its basis has functions.
     """
     controller = getattr(controller, "controller", controller)
     if not isinstance(controller, Controller):
@@ -66,7 +69,8 @@ def feedback(controller: Any, nodes: int | None = None) -> Feedback:
     if not basis.size:
         none: Any = np.zeros(1)
         return Feedback(controller, none, none[:, None, None] * controller.K0)
-    theta, weights = basis.quadrature(
-        basis.size + 4 if nodes is None else checks.count("nodes", nodes, 1_000)
+    nodes = (
+        max(NODES // basis.pieces, basis.size + 4) if nodes is None else checks.count("nodes", nodes, 1_000)
     )
+    theta, weights = basis.quadrature(nodes)
     return Feedback(controller, -theta, weights[:, None, None] * controller.K1(theta))

@@ -30,7 +30,7 @@ def run(limit, nodes=None):
 
 def test_a_controller_in_solve_agrees_with_simulate():
     expected = jd.simulate(PLANT, TS, [3, 0], controller=CONTROLLER).xs
-    np.testing.assert_allclose(run(np.inf), expected, atol=1e-2)
+    np.testing.assert_allclose(run(np.inf), expected, atol=2e-4)
     np.testing.assert_allclose(run(np.inf, nodes=100), expected, atol=1e-4)
 
 

@@ -155,7 +155,9 @@ def assess(record: Record, sums: Moments, lags: Array, structure: Array) -> Mode
         noise = fit.noise_gain @ record.noise
         bias, fits = jnp.maximum(fit.residual - 1.5 * noise, 0), (fit.residual <= 2 * noise + floor).all()
         # Residuals count in units of sensor noise, which a model cannot shrink by filtering both sides.
-        level = (fit.residual + floor) / (noise + fit.noise_gain @ floor / sums.noise[-2, -2])
+        # The floor stands in for noise in a clean log, but it excuses no model for amplifying it.
+        passed = jnp.minimum(fit.noise_gain @ floor / sums.noise[-2, -2], floor)
+        level = (fit.residual + floor) / (noise + passed)
         score = jnp.log(level).sum() * jnp.minimum(sums.independent / 2, 50)
     score += _CHARGE * n * unknowns + 6 * terms[FREE].any() + 2 * hold
     exact = (fit.residual <= _NEGLIGIBLE * fit.signal).all() & (lags * record.rates.max() > 0.5)

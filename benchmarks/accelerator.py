@@ -17,7 +17,7 @@ import numpy as np
 
 import jaxdelay as jd
 
-from .learning import INITIAL, SIZE, TAU, Q, R, probed
+from .logs import INITIAL, SIZE, TAU, Q, R, probed
 from .measure import machine, once, show, warm
 
 

@@ -14,7 +14,7 @@ import pandas as pd
 import jaxdelay as jd
 
 from . import discretised
-from .learning import probed
+from .logs import probed
 
 SIZE, DELTA, STEP, NOISE, SEEDS = 4, 1e-3, 0.1, 0.2**0.5, 32
 # The nearest to Algorithm 1 as it is printed. Smooth windows and a slight smoothing remain.

@@ -37,7 +37,8 @@ def timed(module, index, done):
         with peak_megabytes() as peak:
             cold = once(call)
         each = repeated(call, 0.3) / getattr(call, "jobs", 1)
-        return {"call": name, "warm ms": 1e3 * each, "cold s": cold, "peak MB": peak.rise}, len(calls) - 1
+        row = {"call": name, "warm ms": 1e3 * each, "cold s": cold, "peak MB": peak.rise}
+        return row | ({"error": float(call.error(call()))} if hasattr(call, "error") else {}), len(calls) - 1
 
 
 def rows(module, index, skipped):

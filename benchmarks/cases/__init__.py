@@ -32,6 +32,12 @@ def jobs(count, call):
     return call
 
 
+def scored(call, error):
+    """Give a call a measure of its result's error, which the table shows beside its time."""
+    call.error = error
+    return call
+
+
 def transformed(function, x, only=("jit", "vmap", "grad")):
     """The calls of `function`, from an array to an array, under JAX's transformations."""
     x = np.asarray(x, float)

@@ -14,12 +14,12 @@ from jaxtyping import Float
 from .cells import text
 
 DAY = 86400
-CLOCK = re.compile(r"(\d+):(\d\d?)(?::(\d\d?))?(?:[.,](\d+)|:(\d{3}))?(?: ?([ap])\.?m\b\.?)?", re.I)
+CLOCK = re.compile(r"(\d++):(\d\d?)(?::(\d\d?))?(?:[.,](\d+)|:(\d{3}))?(?: ?([ap])\.?m\b\.?)?", re.I)
 MIDNIGHT = "00:00:00"
 MONTH = "jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec"
 DATE = re.compile(rf"\d+([./-])\d\d?\1\d+|\d\W({MONTH})[a-z]*\W+\d|({MONTH})[a-z]*\W+\d+\W+\d", re.I)
 ISO = re.compile(r"\d{4}-\d\d-\d\d([T ]\d\d:\d\d(:\d\d(\.\d+)?)?(Z|[+-]\d\d:?\d\d)?)?")
-COMPACT = re.compile(r"^(20\d\d)([01]\d)([0-3]\d)[T_ -]?([0-2]\d)([0-5]\d)([0-5]\d)(?=(\.\d+)?Z?$)")
+COMPACT = re.compile(r"(20\d\d)([01]\d)([0-3]\d)[T_ -]?([0-2]\d)([0-5]\d)([0-5]\d(?:\.\d+)?)Z?")
 # (dayfirst, yearfirst): the ways to read a date such as 03/04/05.
 ORDERS = (False, False), (True, False), (False, True)
 
@@ -52,7 +52,9 @@ def _parts(cell: Any) -> tuple[float, ...]:
 
     dateutil is slow and knows no hour past 23, so it reads all but the clock: that changes once a day.
     """
-    spelled = COMPACT.sub(r"\1-\2-\3 \4:\5:\6", text(cell))
+    spelled = text(cell)
+    if compact := COMPACT.fullmatch(spelled):
+        spelled = "{}-{}-{} {}:{}:{}".format(*compact.groups())
     clock = CLOCK.search(spelled)
     if not clock:
         return 0.0, *(_midnights(spelled) if DATE.search(spelled) else [math.nan] * len(ORDERS))

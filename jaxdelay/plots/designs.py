@@ -61,7 +61,7 @@ def P2(value: Value, ax: Axes | None = None, *, entry: tuple[int, int] = (0, 0))
     ax = axes(ax, "θ", "ξ")
     signed = values.min() < -0.01 * values.max()
     colours: dict[str, Any] = {"cmap": "RdBu_r", "norm": CenteredNorm()} if signed else {"cmap": "Reds"}
-    mesh = ax.pcolormesh(theta, theta, values, shading="gouraud", rasterized=True, **colours)
+    mesh = ax.pcolormesh(theta, theta, values, rasterized=True, **colours)
     ax.figure.colorbar(mesh, ax=ax, label=f"P2(ξ, θ)[{i}, {j}]")
     ax.set_aspect("equal")
     return ax

@@ -5,12 +5,12 @@ import functools
 import math
 import os
 import re
-from collections.abc import Iterator
 from typing import Any
 
 import jax
-from jax.extend.core import subjaxprs
 from threadpoolctl import threadpool_limits
+
+from ..compiled.fusion import operations
 
 # A CPU gains from a block of cells while its largest array fits a core's cache. An accelerator wants many.
 CPU_BLOCK, CPU_ARRAY_BYTES = 256, 2**20
@@ -34,7 +34,7 @@ def default_block(jaxpr: Any, cells: int) -> int:
     XLA orders a sum by the shapes around it. So that a cell's bits are the same everywhere, the block depends
     on the function and the grid, but not on the number of cores, devices or hosts.
     """
-    largest = 8 * _operations(jaxpr)[0]
+    largest = 8 * _survey(jaxpr)[0]
     if _on_cpu():
         longest, shortest = (cells // blocks for blocks in CPU_BLOCKS)
         return power_of_two(min(max(CPU_BLOCK, shortest), longest, CPU_ARRAY_BYTES // largest))
@@ -58,13 +58,13 @@ def may_deadlock(jaxpr: Any, lanes: int) -> bool:
     """
     if not _on_cpu() or jax.__version_info__ >= (0, 12):
         return False
-    batches = ((lanes * math.prod(shape[:-2]), max(shape[-2:])) for shape in _operations(jaxpr)[1])
+    batches = ((lanes * math.prod(shape[:-2]), max(shape[-2:])) for shape in _survey(jaxpr)[1])
     return any(batch > 1 and batch * size**3 > UNSPLIT_WORK for batch, size in batches)
 
 
 def one_blas_thread(jaxpr: Any) -> Any:
     """LAPACK's threads would spin against the blocks, which fill the cores. Finding them takes 2 ms."""
-    return threadpool_limits(1, "blas") if _operations(jaxpr)[1] else contextlib.nullcontext()
+    return threadpool_limits(1, "blas") if _survey(jaxpr)[1] else contextlib.nullcontext()
 
 
 def power_of_two(most: int) -> int:
@@ -80,17 +80,11 @@ def _on_cpu() -> bool:
 
 
 @functools.lru_cache(maxsize=128)
-def _operations(jaxpr: Any) -> tuple[int, set[tuple[int, ...]]]:
+def _survey(jaxpr: Any) -> tuple[int, set[tuple[int, ...]]]:
     """The size of the largest array, and the shapes that LAPACK gets. A large program is slow to walk."""
-    steps = list(_steps(jaxpr))
+    steps = list(operations(jaxpr))
     sizes = [math.prod(getattr(var.aval, "shape", ())) for step in steps for var in step.outvars]
     factorised = {
         var.aval.shape for step in steps if LAPACK.fullmatch(step.primitive.name) for var in step.invars
     }
     return max([1, *sizes]), factorised
-
-
-def _steps(jaxpr: Any) -> Iterator[Any]:
-    yield from jaxpr.eqns
-    for inner in subjaxprs(jaxpr):
-        yield from _steps(inner)

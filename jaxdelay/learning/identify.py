@@ -175,7 +175,7 @@ def _fit(
         (model.lags[-1] > 0.999) | (lag_error > jnp.where(found.disturbed, 0.02, 0.25) * model.lags[-1])
     )
     evidence = jax.lax.stop_gradient((found.model, model.regression.theta, record.rates.max()))
-    supported = supports_design(*evidence) if record.m else jnp.array(True)
+    supported = supports_design(*evidence, delayed_input) if record.m else jnp.array(True)
     result = Result.first(
         *excitation.unusable(record, found),
         # A sinusoid gives each row two equations, which is enough for a first-order plant only.

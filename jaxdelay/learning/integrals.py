@@ -12,7 +12,7 @@ from jaxtyping import Array, Bool, Float
 from .. import checks
 from ..results import JaxdelayError, Result, is_traced
 from .features import Features, features
-from .layout import MOST_SIZE, Layout, choose_layout, distinct_delays, require_room
+from .layout import LEAST_SIZE, MOST_SIZE, Layout, choose_layout, distinct_delays, require_room
 from .log.cells import Cells
 from .log.record import Record, condition
 from .log.resampling import as_runs
@@ -112,9 +112,8 @@ def integrals(
     n, m = runs[0].xs.shape[1], runs[0].us.shape[1]
     if not m:
         raise JaxdelayError("The log has no inputs, so there is nothing to control. Pass us to Trajectory.")
-    if basis_size is not None and basis is None:
-        functions = checks.count("basis_size", basis_size, MOST_SIZE) * len(delays)
-        require_room(n, m, functions, bool(delayed_input), method)
+    least = LEAST_SIZE[method] if basis_size is None else checks.count("basis_size", basis_size, MOST_SIZE)
+    require_room(n, m, least * len(delays) if basis is None else 1, bool(delayed_input), method)
 
     with eagerly(runs, delays):
         cells, record = condition(runs, delays[-1], offset=safeguards.offset)

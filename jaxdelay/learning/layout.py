@@ -16,6 +16,7 @@ from .models.point_delays import Model
 from .options import Settings
 
 _SIZES, MOST_SIZE = (8, 12, 16, 24, 32), 48
+LEAST_SIZE = {"paired": _SIZES[0], "paper": 1}
 # Entries of the lifted state. Algorithm 1's matrices grow as their fourth power.
 _MOST_DIMENSION = {"paired": 1500, "paper": 64}
 # Every channel is integrated against every function, whether or not its past enters the lifted state.

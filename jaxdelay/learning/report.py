@@ -98,10 +98,13 @@ class LearnReport(Report):
     @property
     def expected_excess(self) -> float:
         """The expected J/J* - 1 on the true plant after a kick, from the noise in the log."""
-        return self._uncertainty()[1]
+        return self._uncertainty()[1][0]
 
-    def _uncertainty(self) -> tuple[np.ndarray, float]:
-        """First-order changes of the optimum over seeded draws from the model's sampling distribution."""
+    def _uncertainty(self) -> tuple[np.ndarray, list[float]]:
+        """First-order changes of the optimum over seeded draws from the model's sampling distribution.
+
+        They give K0's standard errors, and the expected excess after a kick and from constant histories.
+        """
         judge, model, _, scale, _ = jax.device_get(self.evidence)
         theta, n, m = model.regression.theta, judge.lifting.n, judge.lifting.m
         draws = (
@@ -109,17 +112,19 @@ class LearnReport(Report):
         )
         draws = draws @ np.linalg.inv(np.linalg.cholesky(model.regression.gram)) * model.mask.reshape(-1)
         Fs, Gs = jax.device_get(_lifted_models(model, judge, theta + draws.reshape(-1, *theta.shape)))
-        loop, kicks = judge.F - judge.G @ judge.K, judge.starts[:, :m]
+        loop = judge.F - judge.G @ judge.K
         T, U = scipy.linalg.schur(loop)
         changes = []
         for dF, dG in zip(Fs - judge.F, Gs - judge.G, strict=True):
             half = U.T @ judge.P @ (dF - dG @ judge.K) @ U
             dP = U @ scipy.linalg.lapack.dtrsyl(T, T, -half - half.T, trana="T")[0] @ U.T
             changes.append(np.linalg.solve(judge.R, dG.T @ judge.P + judge.G.T @ dP))
-        dK, visited = np.array(changes), scipy.linalg.solve_continuous_lyapunov(loop, -kicks @ kicks.T)
-        excess = np.vdot(judge.R @ dK, dK @ visited) / len(dK) / (np.vdot(kicks, judge.P @ kicks) + 1e-300)
-        error = np.sqrt((dK[..., :n] ** 2).mean(0)) * scale[n:, None] / scale[:n]
-        return error, excess + max(float(self.kick), 0)
+        dK, expected = np.array(changes), []
+        for starts, own in zip(np.hsplit(judge.starts, [m]), (self.kick, self.excess), strict=True):
+            visited = scipy.linalg.solve_continuous_lyapunov(loop, -starts @ starts.T)
+            extra = np.vdot(judge.R @ dK, dK @ visited) / len(dK)
+            expected.append(extra / (np.vdot(starts, judge.P @ starts) + 1e-300) + max(float(own), 0))
+        return np.sqrt((dK[..., :n] ** 2).mean(0)) * scale[n:, None] / scale[:n], expected
 
     def rows(self) -> list[tuple[str, str]]:
         report, settings = jax.device_get(self), self.settings
@@ -141,12 +146,15 @@ class LearnReport(Report):
             ("Bellman residual", f"{report.residual:.2g}"),
         ]
         if np.isfinite(report.excess):
-            error, excess = report._uncertainty()
+            error, (kick, constant) = report._uncertainty()
             rows += [
                 ("stability margin", f"the slowest mode decays at the rate {report.decay_rate:.3g}"),
                 ("margin at risk", f"{report.chance:.1%} to noise, {report.bias:.1%} to the misfit"),
                 ("gain uncertainty", f"K0 ± {in_words(error, 2)}"),
-                ("cost uncertainty", f"{excess:.2g} above the optimum, expected after a kick"),
+                (
+                    "cost uncertainty",
+                    f"{kick:.2g} above the optimum after a kick, {constant:.2g} from an offset",
+                ),
             ]
         return rows
 

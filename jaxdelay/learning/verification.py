@@ -128,23 +128,21 @@ def verdict(judge: Judge, model: Model, rate: Array, K: Gain) -> Verdict:
     return Verdict(excess[0], excess.max(), chance, bias)
 
 
-def supports_design(model: Model, theta: Array, rate: Array) -> Bool[Array, ""]:
+def supports_design(model: Model, theta: Array, rate: Array, delayed_input: bool) -> Bool[Array, ""]:
     """Whether an ordinary controller for the coefficients `theta` would be safe on the model's evidence."""
-    n, m, history = len(theta), theta.shape[2] - len(theta), Legendre(np.ones(1), _LEAST_SIZE)
-    past = model.mask[1:, :n].any(), model.mask[1:, n:].any()
-    layout = Layout(Lifting(history, history, n, m), _LEAST_SIZE, *past, None)
-
-    def judge_of(theta: Array) -> Judge:
-        variant = model._replace(regression=model.regression._replace(theta=theta))
-        return appoint(variant, layout, jnp.eye(n), jnp.eye(m), (), None)
-
-    judges = jax.lax.map(judge_of, jnp.stack([model.regression.theta, theta]))
-    judge = jax.tree.map(lambda leaf: leaf[0], judges)
+    n, m = len(theta), theta.shape[2] - len(theta)
+    lifting = Lifting(
+        Legendre(np.ones(1), _LEAST_SIZE), Legendre(np.ones(1), _LEAST_SIZE * delayed_input), n, m
+    )
+    layout = Layout(lifting, _LEAST_SIZE, model.mask[1:, :n].any(), model.mask[1:, n:].any(), None)
+    sparse = model._replace(regression=model.regression._replace(theta=theta))
+    judge = appoint(sparse, layout, jnp.eye(n), jnp.eye(m), (), None)
+    F, G = lifted_model(model, lifting, judge.sizes)
     # The weights are a guess, so the limits are twice those for a controller that will be used. But where the
     # log leaves the structure open, every mode must be certain, as for a short log.
     ambiguous = (model.possible != model.mask).any()
     evidence = model._replace(independent=model.independent * ~ambiguous)
-    judged, slack = verdict(judge, evidence, rate, judges.K[1]), jnp.where(ambiguous, 1, 2)
+    judged, slack = verdict(judge._replace(F=F, G=G), evidence, rate, judge.K), jnp.where(ambiguous, 1, 2)
     return ~judge.stabilisable | judged._replace(chance=judged.chance / slack, bias=judged.bias / slack).safe
 
 

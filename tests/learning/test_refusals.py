@@ -79,3 +79,14 @@ def test_no_accepted_controller_of_a_small_campaign_destabilises():
     assert not np.isinf(excess).any()
     assert np.isfinite(excess[good]).mean() >= 0.95
     assert np.nanmedian(excess[good]) < 1e-4
+
+
+def test_large_cancelling_terms_do_not_beat_the_true_structure():
+    """With many states and a short delay, x(t - tau) is nearly a combination of the other regressors."""
+    assert campaign.judged(campaign.default, campaign.draw(832)) < 1e-5
+    assert campaign.judged(campaign.identify_then_lqr, campaign.draw(192)) < 1e-8
+
+
+def test_a_safe_controller_that_is_far_from_the_optimum_is_refused():
+    with pytest.raises(jd.JaxdelayError, match="over twice the optimum"):
+        campaign.default(campaign.draw(5373))

@@ -43,15 +43,18 @@ class Cells(NamedTuple):
     def sample(self) -> "Cells":
         """Evenly spread blocks of a long log, or all of a short one, for searches that make many passes."""
         length, size = len(self.stretch) - MARGIN, _SAMPLE_BLOCKS * _BLOCK
-        if self.filled is None and length <= size:
+        xp, cells = jnp if self.filled is None else np, self
+        if length > size:
+            block, offset = np.divmod(np.arange(size, dtype=np.int32), _BLOCK)
+            taken = block * (length // _SAMPLE_BLOCKS) + offset
+            # Each block counts as a stretch of its own, so that no window spans two.
+            stretch = self.stretch[taken] + (self.stretch[taken] >= 0) * block
+            cells = Cells([ys[:, taken] for ys in self.rows], stretch, self.filled and size)
+        elif self.filled is None:
             return self
-        block, offset = np.divmod(np.arange(size + MARGIN, dtype=np.int32), _BLOCK)
-        taken = block * max(length // _SAMPLE_BLOCKS, _BLOCK) + offset
-        taken = np.where((taken < length) & (block < _SAMPLE_BLOCKS), taken, -1)
-        stretch = self.stretch[taken]
-        # No window may span two blocks that did not follow each other.
-        stretch = stretch + (length > size) * (stretch >= 0) * block
-        return Cells([ys[:, taken] for ys in self.rows], stretch, self.filled and min(self.filled, size))
+        spare = size + MARGIN - len(cells.stretch)
+        rows = [xp.pad(ys, ((0, 0), (0, spare))) for ys in cells.rows]
+        return Cells(rows, xp.pad(cells.stretch, (0, spare), constant_values=-1), cells.filled)
 
 
 def decimate(stretches: list[Stretch], level: Any) -> Cells:

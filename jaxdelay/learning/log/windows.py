@@ -89,18 +89,18 @@ def over_windows(
     With `hold` the channels are [x, u], with u read as held or not. Each chunk also gets the first
     `overlap` windows of the next.
     """
-    xs, us, held = cells.rows
-    rows = jnp.vstack([xs, us, held] if hold is None else [xs, jnp.where(hold, held, us)])
     stride, size = windows.stride, 64 // windows.scale + 2 * overlap
     reach = jnp.floor((1 + windows.room + windows.width) / windows.cell - 1e-6).astype(int)
-    shifts = range(0, stride * _GROUP, stride)
+    starts, shifts = stride * np.arange(size + overlap), range(0, stride * _GROUP, stride)
     band = jnp.stack([jnp.pad(taps, ((k, shifts[-1] - k), (0, 0))) for k in shifts], axis=-1)
 
     def chunk(start: Array) -> Array:
-        starts = start + stride * np.arange(size + overlap)
+        length = starts[-_GROUP] + len(band)
+        xs, us, held = (jax.lax.dynamic_slice_in_dim(ys, start, length, 1) for ys in cells.rows)
+        rows = jnp.vstack([xs, us, held] if hold is None else [xs, jnp.where(hold, held, us)])
         patches = jax.vmap(lambda i: jax.lax.dynamic_slice_in_dim(rows, i, len(band), 1))(starts[::_GROUP])
         integrals = jnp.tensordot(patches, band, 1).transpose(2, 1, 0, 3).reshape(-1, len(rows), len(starts))
-        first, last = jnp.asarray(cells.stretch)[jnp.stack([starts, starts + reach])]
+        first, last = jnp.asarray(cells.stretch)[start + jnp.stack([starts, starts + reach])]
         return summand(integrals, (first >= 0) & (first == last))
 
     def add(k: Array, total: Array) -> Array:

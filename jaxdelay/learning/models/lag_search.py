@@ -1,5 +1,7 @@
 """Finding the free lag of a point-delay model."""
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -34,7 +36,7 @@ def search_lag(
 
         def advance(carry: Any) -> Any:
             count, _, lag, _ = carry
-            model = jax.tree.map(lambda leaf: leaf[0], _models(*fixed, lag, structure[None]))
+            model = _at(*fixed, lag)(structure)
             moved = jnp.clip(lag + lag_step(model.regression), low, high)
             return count + 1, lag, moved, jnp.where(model.sound, model.score, np.inf)
 
@@ -45,8 +47,14 @@ def search_lag(
         _, lag, _, score = jax.lax.while_loop(going, advance, (0, start, start, np.inf))
         return score, lag
 
+    def scan(lag: Array) -> Float[Array, " structures"]:
+        model = _at(*fixed, lag)
+        return jax.lax.map(
+            lambda k: jax.lax.cond(allowed[k], lambda: model(k).score, lambda: 0.0), structures
+        )
+
     grid = _SPACING * jnp.arange(1, round(1 / _SPACING) + 1)
-    scores = jax.lax.map(lambda lag: _models(*fixed, lag, structures).score, grid)
+    scores = jax.lax.map(scan, grid)
     # Every log fits better and better as the lag goes to zero, so a minimum further in is preferred.
     rising = jnp.diff(scores, axis=0, prepend=-np.inf, append=np.inf) > 0
     starts = grid[jnp.where(~rising[:-1] & rising[1:], scores, np.inf).argmin(0)]
@@ -56,10 +64,10 @@ def search_lag(
     return lags, allowed & (~SEARCHED | (np.arange(len(SEARCHED)) == structures[best]))
 
 
-def _models(log: Log, lags: Array, free: Array, structures: Array) -> Model:
+def _at(log: Log, lags: Array, free: Array) -> Callable[[Array], Model]:
+    """The model of any structure with the free lag here."""
     (cells, record, windows), lags = log, lags.at[-1].set(free)
-    sums = lag_sums(cells, windows, lags).moments(record)
-    return jax.lax.map(lambda structure: assess(record, sums, lags, structure), structures)
+    return functools.partial(assess, record, lag_sums(cells, windows, lags).moments(record), lags)
 
 
 @jax.custom_jvp
@@ -71,7 +79,7 @@ def _at_minimum(log: Log, lags: Array, structure: Array) -> Float[Array, " lags"
 @_at_minimum.defjvp
 def _at_minimum_jvp(primals: Any, tangents: Any) -> Any:
     def improved(log: Log, lags: Array, structure: Array) -> Array:
-        fit = _models(log, lags, lags[-1], structure[None]).regression
-        return lags.at[-1].add(jnp.where(lags[-1] < 1, lag_step(jax.tree.map(lambda leaf: leaf[0], fit)), 0))
+        fit = _at(log, lags, lags[-1])(structure).regression
+        return lags.at[-1].add(jnp.where(lags[-1] < 1, lag_step(fit), 0))
 
     return primals[1], jax.jvp(improved, primals, tangents)[1]

@@ -57,13 +57,16 @@ def even_stretches(runs: list[Trajectory], span: Any) -> tuple[list[Stretch], An
         stretches = [Stretch(run.xs, run.us, run.us) for run in runs if len(run.ts) >= _FEWEST_SAMPLES]
     else:
         parts = [part for run in runs for part in _between_gaps(run, 0.0 if is_traced(span) else span)]
-        dt, uneven = min((_interval(ts)[0] for ts, _ in parts), default=1.0), np.False_
+        ticks = [_ticks(ts) for ts, _ in parts]
+        intervals = (ts[-1] / spans.sum() for (ts, _), spans in zip(parts, ticks, strict=True))
+        dt, uneven = min(intervals, default=1.0), np.False_
         if sum(ts[-1] for ts, _ in parts) > _MOST_SAMPLES * dt:
             raise JaxdelayError(
                 f"At the finest run's interval of {dt:g}, the log has over {_MOST_SAMPLES:,} samples. Check "
                 "that every run uses the same unit of time."
             )
-        stretches = [_resample(ts, ys, runs[0].xs.shape[1], dt) for ts, ys in parts]
+        n = runs[0].xs.shape[1]
+        stretches = [_resample(*part, spans, n, dt) for part, spans in zip(parts, ticks, strict=True)]
     if not stretches:
         raise JaxdelayError(LearnStatus.TOO_SHORT.message)
     return stretches, dt, uneven
@@ -85,30 +88,39 @@ def _between_gaps(run: Trajectory, span: float) -> list[tuple[np.ndarray, Float[
     steps = np.diff(ts)
     if not steps.any():
         return []
-    usual, long = np.quantile(steps[steps > 0], [0.5, 0.9])
+    usual, long = np.quantile(_some(steps[steps > 0]), [0.5, 0.9])
     # Stamps that all but coincide would make the interpolation amplify noise.
     edges = np.flatnonzero(np.r_[True, steps > 0.15 * long, True])
     if len(edges) <= len(ts):
         sizes = np.diff(edges)
         ts = np.add.reduceat(ts, edges[:-1]) / sizes
         ys = ys[0] + xp.diff(_running_sum(ys - ys[0])[edges], axis=0) / sizes[:, None]
-    cuts = np.flatnonzero(np.r_[True, np.diff(ts) > max(4.5 * usual, 3 * long, span / 20), True])
+        steps = np.diff(ts)
+    cuts = np.flatnonzero(np.r_[True, steps > max(4.5 * usual, 3 * long, span / 20), True])
     kept = np.diff(cuts) >= _FEWEST_SAMPLES
     return [(ts[a:b] - ts[a], ys[a:b]) for a, b in zip(cuts[:-1][kept], cuts[1:][kept], strict=True)]
 
 
-def _interval(ts: np.ndarray) -> tuple[float, np.ndarray]:
-    """The logger's interval, and how many of them each step spans: several where rows were dropped."""
-    ticks = np.diff(ts) / np.median(np.diff(ts))
-    clocked = np.mean(abs(ticks - ticks.round()) < 0.25) > 0.9
-    ticks = np.maximum(ticks.round(), 1) if clocked else np.ones_like(ticks)
-    return ts[-1] / ticks.sum(), ticks
+def _some(values: np.ndarray) -> np.ndarray:
+    """Enough values for a quantile, at places that follow no pattern which a logger could have."""
+    return values if len(values) <= 2**16 else np.random.default_rng(0).choice(values, 2**16)
 
 
-def _resample(ts: np.ndarray, ys: Float[Array, "samples channels"], n: int, dt: float) -> Stretch:
+def _ticks(ts: np.ndarray) -> np.ndarray:
+    """How many of the logger's intervals each step spans: several where rows were dropped."""
+    ticks = np.diff(ts)
+    some = _some(ticks)
+    usual = np.median(some)
+    clocked = np.mean(abs(some / usual - (some / usual).round()) < 0.25) > 0.9
+    return np.maximum(np.rint(ticks / usual), 1) if clocked else np.ones_like(ticks)
+
+
+def _resample(
+    ts: np.ndarray, ys: Float[Array, "samples channels"], ticks: np.ndarray, n: int, dt: float
+) -> Stretch:
     # The input went on changing during dropped rows, so those are filled in before it is held.
-    us, ticks = ys[:, n:] - ys[0, n:], _interval(ts)[1][:, None]
-    levels = us[:-1] + (us[1:] - us[:-1]) * (ticks - 1) / (2 * ticks)
+    us = ys[:, n:] - ys[0, n:]
+    levels = us[:-1] + (us[1:] - us[:-1]) * (0.5 - 0.5 / ticks[:, None])
     areas = _running_sum(levels * np.diff(ts)[:, None])
 
     def piece(rows: slice) -> Stretch:
@@ -120,7 +132,7 @@ def _resample(ts: np.ndarray, ys: Float[Array, "samples channels"], n: int, dt: 
         for i in range(4):
             a, b, c = ((grid[:-1] - nodes[j]) / (nodes[i] - nodes[j]) for j in range(4) if j != i)
             cubic = cubic + (a * b * c)[:, None] * ys.take(near[i], axis=0)
-        area = areas[before] + levels[before] * (grid - ts[before])[:, None]
+        area = areas.take(before, 0) + levels.take(before, 0) * (grid - ts[before])[:, None]
         return Stretch(cubic[:, :n], cubic[:, n:], ys[0, n:] + (area[1:] - area[:-1]) / dt)
 
     parts = map(piece, pieces(int(ts[-1] / dt + 1e-3) + 1, is_traced(ys)))

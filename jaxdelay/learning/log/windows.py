@@ -4,10 +4,10 @@ Each integral that the learners need is one column of taps applied to a patch of
 function shifts the window instead of the data, so no delay need be a multiple of the sampling interval.
 """
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
-import equinox as eqx
 import equinox.internal as eqxi
 import jax
 import jax.numpy as jnp
@@ -33,7 +33,9 @@ def bump(s: Array) -> Array:
     return jnp.maximum(1 - s * s, 0) ** 8
 
 
-class Windows(eqx.Module):
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Windows:
     """The windows laid over a log's cells.
 
     Instrumented windows are short, and leave room for the earlier ones that serve as their instruments.
@@ -44,7 +46,7 @@ class Windows(eqx.Module):
     width: Float[Array, ""]
     room: Float[Array, ""] | float = 0.0
     own_inputs: Bool[Array, ""] | None = None
-    scale: int = eqx.field(static=True, default=1)  # how many times the usual taps and stride
+    scale: int = dataclasses.field(default=1, metadata={"static": True})  # times the usual taps and stride
 
     @classmethod
     def quiet(cls, record: Record) -> "Windows":

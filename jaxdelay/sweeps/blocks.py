@@ -8,7 +8,7 @@ import re
 from typing import Any
 
 import jax
-from threadpoolctl import threadpool_limits
+from threadpoolctl import ThreadpoolController
 
 from ..compiled.fusion import operations
 
@@ -63,8 +63,14 @@ def may_deadlock(jaxpr: Any, lanes: int) -> bool:
 
 
 def one_blas_thread(jaxpr: Any) -> Any:
-    """LAPACK's threads would spin against the blocks, which fill the cores. Finding them takes 2 ms."""
-    return threadpool_limits(1, "blas") if _survey(jaxpr)[1] else contextlib.nullcontext()
+    """LAPACK's own threads would spin against the blocks, which fill the cores already."""
+    return _thread_pools().limit(limits=1, user_api="blas") if _survey(jaxpr)[1] else contextlib.nullcontext()
+
+
+@functools.cache
+def _thread_pools() -> ThreadpoolController:
+    """The search takes milliseconds. Compiling the first program that calls LAPACK has loaded it."""
+    return ThreadpoolController()
 
 
 def power_of_two(most: int) -> int:

@@ -1,7 +1,7 @@
 """The exact characteristic matrix of a loop, and Newton's method on its determinant."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -34,7 +34,7 @@ def laplace(kernel: Kernel, s: Scalar) -> Complex[Array, "rows columns"]:
     z = s * widths / 2
     fast = (abs(z) > 2 * size + 8) & (size**2 * abs(z.real) < 8 * abs(z) ** 2)
     z = jnp.where(fast, z, 1j * (2 * size + 8))
-    recent, old = lag(s, ends - widths), lag(s, ends)
+    recent, old = lag(s, basis.starts), lag(s, ends)
 
     def step(pair: Any, degree: Any) -> Any:
         before, now = pair
@@ -62,6 +62,7 @@ def bordered(plant: DelaySystem, law: Controller, s: Scalar) -> Matrix:
 def characteristic(plant: DelaySystem, law: Controller, s: Scalar) -> Matrix:
     """Δ(s), whose determinant is an entire function with the loop's characteristic roots as its zeros."""
     if law.Ku.basis.size:
+        # Solving for u would bring in the controller's own poles.
         return bordered(plant, law, s)
     A, B, K = blocks(plant, law, s)
     return s * np.eye(len(A)) - A + product(B, K)
@@ -82,20 +83,37 @@ def invert(matrix: Matrix) -> Matrix:
     return jnp.linalg.inv(matrix)
 
 
+def solve(matrix: Matrix, right: Array) -> Array:
+    return product(invert(matrix), right) if len(matrix) <= 2 else jnp.linalg.solve(matrix, right)
+
+
 def derivative(function: Callable[[Any], Any], at: Any) -> tuple[Any, Any]:
     return jax.jvp(function, (at,), (jnp.ones_like(at),))
 
 
+class Slopes(NamedTuple):
+    """A matrix function at one point, with the first two derivatives of the logarithm of its determinant."""
+
+    value: Matrix
+    slope: Matrix
+    inverse: Matrix
+    first: Scalar
+    second: Scalar
+
+    @classmethod
+    def of(cls, matrix: Callable[[Scalar], Matrix], s: Scalar) -> "Slopes":
+        (value, slope), (_, bend) = derivative(lambda s: derivative(matrix, s), s)
+        inverse = invert(value)
+        ratio = product(inverse, slope)
+        return cls(value, slope, inverse, jnp.trace(ratio), (inverse.T * bend - ratio.T * ratio).sum())
+
+
 def log_slopes(plant: DelaySystem, law: Controller, s: Scalar) -> tuple[Scalar, Scalar, Bool[Array, ""]]:
     """The first two derivatives of log det Δ at s, and whether det Δ is zero to rounding there."""
-    (value, slope), (_, bend) = derivative(
-        lambda s: derivative(lambda s: characteristic(plant, law, s), s), s
-    )
-    inverse = invert(value)
-    ratio = product(inverse, slope)
+    value, slope, inverse, first, second = Slopes.of(lambda s: characteristic(plant, law, s), s)
     terms = abs(s * slope) + jnp.pad(abs(s) * np.eye(plant.n) + abs(plant.A), (0, len(value) - plant.n))
     singular = ~((abs(inverse.T) * (terms + abs(value))).sum() < 3e14) & jnp.isfinite(value).all()
-    return jnp.trace(ratio), (inverse.T * bend - ratio.T * ratio).sum(), singular
+    return first, second, singular
 
 
 def polish(

@@ -16,9 +16,9 @@ from jaxtyping import Array, Complex, Float
 from ..linear.basis import Legendre
 from ..linear.controller import Controller
 from ..linear.lifting import Lifting
+from ..linear.model import Model
 from ..linear.plant import DelaySystem
-from ..linear.resolution import live_model
-from .characteristic import characteristic, derivative, invert, product
+from .characteristic import Slopes, characteristic, derivative
 
 _SAMPLES = 48
 _STARTS = 24
@@ -72,8 +72,8 @@ def _frozen_loop(
         Legendre(own.ends, lifting.size) if own.size else own for own in (law.K1.basis, law.Ku.basis)
     )
     memory = Lifting(x_basis, u_basis, plant.n, plant.m, law.integral, lifting.unread)
-    F, G = live_model(DelaySystem(plant.A, plant.B, tau=0.0), memory)
-    K = memory.gain(law)[:, memory.live]
+    model = Model.of(DelaySystem(plant.A, plant.B, tau=0.0), memory)
+    F, G, K = model.F, model.G, model.from_z(memory.gain(law))
     delayed = jnp.pad(plant.Ad, ((0, 0), (0, 0), (0, len(F) - plant.n))) - plant.Bd @ K
     closed = F - G @ K + 0j
     return lambda phase: closed.at[: plant.n].add(jnp.tensordot(jnp.exp(-1j * phase * shares), delayed, 1))
@@ -97,13 +97,11 @@ def _cross(
         count, phase, s, _ = carry
         # Just off the estimate, Δ has an inverse even once that is exact.
         s = s * (1 + 1e-12)
-        (value, slope), (_, bend) = derivative(lambda s: derivative(lambda s: matrix(phase, s), s), s)
-        inverse = invert(value)
-        ratio = product(inverse, slope)
-        move = jnp.trace(ratio) / (inverse.T * bend - ratio.T * ratio).sum()
-        speed = -(inverse.T * derivative(lambda phase: matrix(phase, s), phase)[1]).sum() / jnp.trace(ratio)
+        at = Slopes.of(lambda s: matrix(phase, s), s)
+        move = at.first / at.second
+        speed = -(at.inverse.T * derivative(lambda phase: matrix(phase, s), phase)[1]).sum() / at.first
         turn = jnp.clip(-(s + move).real / speed.real, -0.3, 0.3)
-        done = (abs(turn) <= 1e-8) & (abs(jnp.trace(ratio) * s) > 1e7)
+        done = (abs(turn) <= 1e-8) & (abs(at.first * s) > 1e7)
         return count + 1, phase + turn, s + move + speed * turn, done
 
     start = abs(s)

@@ -1,22 +1,23 @@
 """How much gain, phase and delay a stable loop tolerates."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Complex, Float
+from jaxtyping import Array, Bool, Complex, Float, Int
 
 from .. import checks
 from ..linear.controller import Controller, as_controller
 from ..linear.lifting import Lifting
-from ..linear.plant import DelaySystem, require_plant
-from ..linear.resolution import closed_loop, known
+from ..linear.model import closed_loop
+from ..linear.plant import DelaySystem, known, require_plant
 from ..results import JaxdelayError, Result, Status
 from .characteristic import derivative, moving_root
 from .crossing import first_crossing
-from .frequency import complementary
+from .frequency import block_length, complementary
 from .roots import rightmost
 
 _CROSSOVERS = 8
@@ -99,47 +100,70 @@ def _critical_delay(plant: DelaySystem, law: Controller, lifting: Lifting) -> Fl
     )
 
 
+class _Bracket(NamedTuple):
+    """Frequencies between which an eigenvalue t of T crosses the real axis if `of_gain`, else Re t = 1/2.
+
+    The loop gain is real at the first kind of crossover, and has size one at the second.
+    """
+
+    low: Float[Array, ""]
+    high: Float[Array, ""]
+    branch: Int[Array, ""]
+    of_gain: Bool[Array, ""]
+
+
 @jax.jit
 def _margins(plant: DelaySystem, law: Controller, lifting: Lifting) -> Margins:
-    """With t an eigenvalue of T, the loop gain has size one where Re t = 1/2, and is real where t is."""
     fixed = jax.lax.stop_gradient((plant, law))
-    grid = _frequencies(*fixed, jax.lax.stop_gradient(lifting))
-    on_grid = jax.lax.map(lambda omega: _loci(fixed, omega), grid, batch_size=512)
-
-    def crossovers(part: Any, scores: Any) -> tuple[Array, ...]:
-        """(ω, t, whether it exists) for the zeros of `part` that promise the lowest of each score."""
-        ordered = jnp.take_along_axis(on_grid, part(on_grid).argsort(1), 1)
-        changes = (part(ordered[:-1]) > 0) != (part(ordered[1:]) > 0)
-        promise = jnp.stack(scores(grid[1:, None], (ordered[:-1] + ordered[1:]) / 2))
-        promise = jnp.where(changes, jnp.nan_to_num(promise), np.inf).reshape(len(promise), -1)
-        cell, branch = jnp.divmod(jax.lax.top_k(-promise, _CROSSOVERS)[1].reshape(-1), plant.m)
-
-        def locus(loop: Any, omega: Array, branch: Array) -> Array:
-            t = _loci(loop, omega)
-            return t[part(t).argsort()[branch]]
-
-        def refine(bracket: tuple[Array, Array]) -> tuple[Array, Array]:
-            cell, branch = bracket
-            omega = _zero(
-                lambda loop, omega: part(locus(loop, omega, branch)), (plant, law), grid[cell], grid[cell + 1]
-            )
-            return omega, locus((plant, law), omega, branch)
-
-        return *jax.lax.map(refine, (cell, branch)), changes[cell, branch]
-
-    omega, t, real = crossovers(lambda t: t.real - 0.5, _phase_and_delay)
-    phase, delay = (jnp.where(real, value, np.inf) for value in _phase_and_delay(omega, t))
-    crossover = jnp.where(real.any(), omega[phase.argmin()], np.nan)
-    _, t, real = crossovers(jnp.imag, lambda _, t: (t.real, -t.real))
-    at_rest = _loci((plant, law), jnp.zeros(()))
-    t = jnp.append(t, at_rest)
-    real = jnp.append(real, abs(at_rest.imag) <= 1e-9 * abs(at_rest))
-    # A gain factor k puts a root on the axis where 1 + (k - 1) t = 0.
-    down, up = real & (t.real > 1 + 1e-12), real & (t.real < -1e-12)
-    gain = 1 - 1 / jnp.where(down | up, t.real, 1)
-    return Margins(
-        jnp.where(down, gain, 0).max(), jnp.where(up, gain, np.inf).min(), phase.min(), delay.min(), crossover
+    grid = _frequencies(*fixed, jax.lax.stop_gradient(lifting), block_length(plant))
+    on_grid = jax.lax.map(jax.vmap(lambda omega: _loci(fixed, omega)), grid).reshape(-1, plant.m)
+    brackets = jax.vmap(_brackets, (None, None, 0))(grid.reshape(-1), on_grid, np.array([False, True]))
+    omega, t = jax.lax.map(
+        lambda kind: jax.lax.map(lambda one: _crossover((plant, law), one), kind), brackets
     )
+    found = brackets.low < brackets.high
+    phase, delay = (jnp.where(found[0], value, np.inf) for value in _phase_and_delay(omega[0], t[0]))
+    crossover = jnp.where(found[0].any(), omega[0, phase.argmin()], np.nan)
+    at_rest = _loci((plant, law), jnp.zeros(()))
+    real = jnp.append(found[1], abs(at_rest.imag) <= 1e-9 * abs(at_rest))
+    return Margins(*_gains(jnp.append(t[1], at_rest).real, real), phase.min(), delay.min(), crossover)
+
+
+def _offset(t: Complex[Array, "..."], of_gain: Bool[Array, ""]) -> Float[Array, "..."]:
+    return jnp.where(of_gain, t.imag, t.real - 0.5)
+
+
+def _brackets(grid: Float[Array, " points"], t: Complex[Array, "points m"], of_gain: Any) -> _Bracket:
+    """The crossovers that promise the lowest of each of two margins. Spare brackets are empty."""
+    t = jnp.take_along_axis(t, _offset(t, of_gain).argsort(1), 1)
+    changes = jnp.diff(_offset(t, of_gain) > 0, axis=0)
+    middle = (t[:-1] + t[1:]) / 2
+    promise = jnp.where(
+        of_gain, jnp.stack([middle.real, -middle.real]), jnp.stack(_phase_and_delay(grid[1:, None], middle))
+    )
+    promise = jnp.where(changes, jnp.nan_to_num(promise), np.inf).reshape(2, -1)
+    # XLA's fast selection is for single precision, which is enough to rank them.
+    chosen = jax.lax.top_k(-promise.astype(np.float32), _CROSSOVERS)[1].reshape(-1)
+    cell, branch = jnp.divmod(chosen, t.shape[1])
+    return _Bracket(grid[cell], grid[cell + changes[cell, branch]], branch, jnp.full(len(cell), of_gain))
+
+
+def _crossover(loop: tuple[DelaySystem, Controller], bracket: _Bracket) -> tuple[Array, Array]:
+    """(ω, t) at the crossover, with implicit derivatives."""
+
+    def locus(omega: Array) -> Array:
+        t = _loci(loop, omega)
+        return t[_offset(t, bracket.of_gain).argsort()[bracket.branch]]
+
+    omega = _zero(lambda omega: _offset(locus(omega), bracket.of_gain), bracket.low, bracket.high)
+    return omega, locus(omega)
+
+
+def _gains(t: Float[Array, " crossovers"], real: Bool[Array, " crossovers"]) -> tuple[Array, Array]:
+    """The nearest gain factors k below and above 1 that put a root on the axis, where 1 + (k - 1) t = 0."""
+    down, up = real & (t > 1 + 1e-12), real & (t < -1e-12)
+    gain = 1 - 1 / jnp.where(down | up, t, 1)
+    return jnp.where(down, gain, 0).max(), jnp.where(up, gain, np.inf).min()
 
 
 def _phase_and_delay(omega: Array, t: Array) -> tuple[Array, Array]:
@@ -155,28 +179,31 @@ def _loci(loop: tuple[DelaySystem, Controller], omega: Float[Array, ""]) -> Comp
     return jnp.where(abs(t) <= 1e-12 * abs(t).max(), 1j, t)
 
 
-def _frequencies(plant: DelaySystem, law: Controller, lifting: Lifting) -> Float[Array, " points"]:
+def _frequencies(
+    plant: DelaySystem, law: Controller, lifting: Lifting, length: int
+) -> Float[Array, "blocks length"]:
     """A grid that follows T, which varies on the scale of the distance to the nearest closed-loop root."""
     poles = jnp.linalg.eigvals(closed_loop(plant, law, lifting))
-    angles = np.pi * (np.arange(64) + 0.5) / 64
+    # The angles are lopsided, so that the points of a root fall between those of its conjugate.
+    angles = np.pi * (np.arange(32) + 0.25) / 32
     near = abs(poles.imag[:, None] + poles.real[:, None] / np.tan(angles)).reshape(-1)
-    wide = jnp.geomspace(1e-4 * abs(poles).min(), 1e2 * abs(poles).max(), 512)
-    return jnp.sort(jnp.append(near, wide))
+    wide = jnp.geomspace(1e-4 * abs(poles).min(), 1e2 * abs(poles).max(), 512 + -(512 + near.size) % length)
+    return jnp.sort(jnp.append(near, wide)).reshape(-1, length)
 
 
-def _zero(function: Any, loop: Any, low: Array, high: Array) -> Float[Array, ""]:
-    """The frequency between `low` and `high` at which function(loop, ω) changes sign, by bisection."""
+def _zero(function: Callable[[Array], Array], low: Array, high: Array) -> Float[Array, ""]:
+    """The frequency between `low` and `high` at which the function changes sign, by bisection."""
 
     def bisect(f: Any, _: Array) -> Array:
-        def halve(_: int, ends: Any) -> Any:
+        def halve(ends: Any) -> Any:
             middle = ends.mean()
             return jnp.where(((f(middle) > 0) == positive) == np.array([True, False]), middle, ends)
 
         positive = f(low) > 0
-        return jax.lax.fori_loop(0, 44, halve, jnp.stack([low, high])).mean()
+        return jax.lax.while_loop(lambda e: e[1] - e[0] > 1e-14 * e[1], halve, jnp.stack([low, high])).mean()
 
     def divide(linear: Any, value: Array) -> Array:
         slope = linear(jnp.ones(()))
         return value / jnp.where(slope == 0, 1, slope)
 
-    return jax.lax.custom_root(lambda omega: function(loop, omega), low, bisect, divide)
+    return jax.lax.custom_root(function, low, bisect, divide)

@@ -9,11 +9,11 @@ from jaxtyping import Array, Complex, Float
 from .. import checks
 from ..linear.controller import Controller, as_controller
 from ..linear.lifting import Lifting
-from ..linear.plant import DelaySystem
-from ..linear.resolution import given_lifting, known, largest_size, resized
+from ..linear.plant import DelaySystem, known
+from ..linear.resolution import given_lifting, largest_size
 from ..results import Result, Status, is_traced
 from .characteristic import moving_root
-from .search import search
+from .search import Found, search
 
 SIZES = np.array([4, 6, 10, 16, 24, 36, 54, 80, 120, 180, 270, 400, 512])
 _TRACED_SIZE = 24
@@ -47,9 +47,8 @@ def roots(
         basis_size: Legendre functions per piece of history. By default it grows as far as is needed.
         throw: Whether a size that is too small raises. Otherwise the roots are NaN.
     """
-    return rightmost(
-        plant, as_controller(controller, plant), checks.count("count", count, 250), basis_size, throw
-    )[0]
+    law = as_controller(controller, plant)
+    return rightmost(plant, law, checks.count("count", count, 250), basis_size, throw)[0]
 
 
 def spectral_abscissa(
@@ -67,25 +66,35 @@ def rightmost(
 ) -> tuple[Complex[Array, " count"], Lifting]:
     """The roots, and the lifting that resolves them."""
     checks.require_doubles("The analysis of a loop")
-    fixed_plant, fixed_law = known((plant, law))
-    traced = is_traced(fixed_plant, fixed_law)
-    lifting = given_lifting(fixed_plant, fixed_law, law.integral, 1 if basis_size is None else basis_size)
-    largest = largest_size(lifting)
+    fixed = known((plant, law))
+    lifting = given_lifting(*fixed, law.integral, 1 if basis_size is None else basis_size)
+    largest, traced = largest_size(lifting), is_traced(fixed)
     if basis_size is None:
-        lifting = resized(lifting, min(_first_size(law, lifting, count, traced), largest))
-    found, needed = search(fixed_plant, fixed_law, lifting, count)
-    while basis_size is None and not traced and lifting.size < min(float(needed), largest):
-        # An estimate from far too small a size is not to be trusted.
-        lifting = resized(lifting, min(_rung(min(float(needed), 2 * lifting.size)), largest))
-        found, needed = search(fixed_plant, fixed_law, lifting, count)
-    xp = checks.namespace(found)
-    found, failed = xp.asarray(found), ~(xp.asarray(needed) <= lifting.size)
-    found = xp.where(failed, np.nan, found)
+        lifting = lifting.resized(min(_first_size(law, lifting, count, traced), largest))
+    if traced:
+        found, needed = search(*fixed, lifting, count)
+    else:
+        (found, needed), lifting = _grow(*fixed, lifting, count, basis_size or largest)
+    failed = ~(needed <= lifting.size)
+    found = checks.namespace(found).where(failed, np.nan, found)
     if not traced:
         found = found[found != -np.inf]
     if is_traced(plant, law):
         found = _differentiable(plant, law, found)
     return Result(failed * 1, RootStatus).raise_if_failed(found) if throw else found, lifting
+
+
+def _grow(
+    plant: DelaySystem, law: Controller, lifting: Lifting, count: int, most: int
+) -> tuple[Found, Lifting]:
+    """Search on the host, even inside a caller's `jit`, until the basis is large enough or of size `most`."""
+    while True:
+        with jax.core.eval_context():
+            found = Found(*map(np.asarray, search(plant, law, lifting, count)))
+        if not lifting.size < min(found.needed, most):
+            return found, lifting
+        # An estimate from far too small a size is not to be trusted.
+        lifting = lifting.resized(min(_rung(min(found.needed, 2 * lifting.size)), most))
 
 
 def _first_size(law: Controller, unit: Lifting, count: int, traced: bool) -> int:

@@ -8,16 +8,18 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Complex, Float
 
+from .. import checks
 from ..linear.controller import Controller
 from ..linear.lifting import Lifting
 from ..linear.matrix_equations import one_at_a_time
+from ..linear.model import closed_loop
 from ..linear.plant import DelaySystem
-from ..linear.resolution import closed_loop
+from ..results import is_traced
 from .characteristic import blocks, log_slopes, polish
 
 # Further left than this, in units of one over the longest lag, exp(-s tau) swamps double precision.
 DEPTH = 25.0
-eigenvalues = one_at_a_time(jnp.linalg.eigvals)
+_traced_eigenvalues = one_at_a_time(jnp.linalg.eigvals)
 
 
 class Found(NamedTuple):
@@ -27,63 +29,102 @@ class Found(NamedTuple):
     needed: Float[Array, ""]
 
 
-def extent(lifting: Lifting) -> tuple[Any, Any]:
-    """The widest piece and the longest lag, both zero without a history."""
-    bases = [basis for basis in (lifting.x_basis, lifting.u_basis) if basis.size]
-    widths, spans = [basis.widths.max() for basis in bases], [basis.span for basis in bases]
-    return jnp.array([0.0, *widths]).max(), jnp.array([0.0, *spans]).max()
+class Starts(NamedTuple):
+    """All that refining needs of a lifted model. Its shapes do not depend on the basis size."""
+
+    s: Complex[Array, " starts"]
+    wanted: Bool[Array, " starts"]
+    poles: Complex[Array, " n"]  # of the loop without its delayed terms
+    size: Float[Array, ""]
+    widest: Float[Array, ""]
+    span: Float[Array, ""]
 
 
-def size_for(s: Any, width: Any) -> Any:
-    """The basis size at which a piece of this width has its delay right to about three digits at s."""
-    return width * jnp.hypot(0.55 * s.imag, 0.85 * jnp.minimum(s.real, 0)) + 3.0 * (width > 0)
-
-
-@functools.partial(jax.jit, static_argnames=("count", "thorough"))
 def search(plant: DelaySystem, law: Controller, lifting: Lifting, count: int, thorough: bool = True) -> Found:
     """The lifted model's eigenvalues, refined on the exact equation.
 
     A search that is not `thorough` skips the work that stiff plants and multiple roots need. It is as
     reliable, but asks for a larger size than they deserve.
     """
-    width, span = extent(lifting)
-    floor = -DEPTH / span
-    starts = eigenvalues(closed_loop(plant, law, lifting))
-    trusted = (size_for(starts, width) <= lifting.size + 1) & (starts.real >= floor)
+    return _refine(plant, law, _starts(plant, law, lifting, count, thorough), count, thorough)
+
+
+def size_for(s: Any, width: Any) -> Any:
+    """The basis size at which a piece of this width has its delay right to about three digits at s."""
+    xp = checks.namespace(s, width)
+    return width * xp.hypot(0.55 * s.imag, 0.85 * xp.minimum(s.real, 0)) + 3.0 * (width > 0)
+
+
+def _eigenvalues(matrix: Any) -> Any:
+    return _traced_eigenvalues(matrix) if is_traced(matrix) else np.linalg.eigvals(matrix).astype(complex)
+
+
+def _starts(plant: DelaySystem, law: Controller, lifting: Lifting, count: int, thorough: bool) -> Starts:
+    """The rightmost eigenvalues that the basis resolves. Outside a trace, a new size compiles nothing."""
+    widest, span = lifting.widest, lifting.span
+    s, poles = _eigenvalues(closed_loop(plant, law, lifting)), np.zeros(0)
+    trusted = (size_for(s, widest) <= lifting.size + 1) & (s.real * span >= -DEPTH)
     if thorough:
         # A pole that no delayed term feeds back to is exact, however fast it is.
-        poles = eigenvalues(_frozen(plant, law, 1e30 / jnp.where(span > 0, span, 1) + 0j).real)
-        trusted |= (abs(starts[:, None] - poles) <= 1e-9 * abs(poles)).any(1)
-    rank = jnp.where(trusted & (starts.imag >= 0), starts.real, -np.inf)
-    rank, chosen = jax.lax.top_k(rank, min(count + (3 if thorough else 1), len(rank)))
-    starts, wanted = starts[chosen], rank > -np.inf
-    upper, reached = jax.vmap(polish, (None, None, 0, 0))(plant, law, starts, wanted)
+        poles = _eigenvalues(_undelayed(plant, law))
+        trusted |= (abs(s[:, None] - poles) <= 1e-9 * abs(poles)).any(1)
+    xp, spare = checks.namespace(trusted), np.zeros(count + (3 if thorough else 1))
+    rank = xp.concatenate([xp.where(trusted & (s.imag >= 0), -s.real, np.inf), spare + np.inf])
+    chosen = rank.argsort()[: len(spare)]
+    return Starts(
+        xp.concatenate([s, spare])[chosen], rank[chosen] < np.inf, poles, lifting.size, widest, span
+    )
+
+
+def _undelayed(plant: DelaySystem, law: Controller) -> Float[Any, "k k"]:
+    """The loop's matrix over [x; integrators], without the terms that read the past."""
+    xp, instant = checks.namespace(plant, law), (plant.tau == 0)[:, None, None]
+    A, B = plant.A + (instant * plant.Ad).sum(0), plant.B + (instant * plant.Bd).sum(0)
+    states = xp.concatenate([A - B @ law.K0, -B @ law.Ki], axis=1)
+    return xp.concatenate([states, np.eye(*states.shape)[list(law.integral)]])
+
+
+@functools.partial(jax.jit, static_argnames=("count", "thorough"))
+def _refine(plant: DelaySystem, law: Controller, starts: Starts, count: int, thorough: bool) -> Found:
+    upper, reached = jax.vmap(polish, (None, None, 0, 0))(plant, law, starts.s, starts.wanted)
     upper = jnp.where(abs(upper.imag) <= 1e-12 * abs(upper), upper.real, upper)
     multiplicity = jnp.ones(())
     if thorough:
         # A root at the origin must not pass as stable through rounding.
-        upper = jnp.where(abs(upper) <= 1e-15 * abs(poles).max(), 0, upper)
+        upper = jnp.where(abs(upper) <= 1e-15 * abs(starts.poles).max(), 0, upper)
         multiplicity = jax.vmap(_multiplicity, (None, None, 0))(plant, law, upper)
-    roots, failed = _with_conjugates(upper, reached, starts.imag > 0, multiplicity)
-    failed = wanted & (failed | ~reached)
+    roots, repeated = _with_conjugates(upper, reached, starts.s.imag > 0, multiplicity)
+    failed = starts.wanted & (repeated | ~reached)
     # Whatever lies behind a start that led nowhere cannot be vouched for.
-    roots = jnp.where(roots.real >= jnp.where(failed, starts.real, -np.inf).max(), roots, -np.inf)
-    roots = jnp.pad(roots, (0, max(count - len(roots), 0)), constant_values=-np.inf)
+    roots = jnp.where(roots.real >= jnp.where(failed, starts.s.real, -np.inf).max(), roots, -np.inf)
     roots = roots[jnp.argsort(-roots.real, stable=True)[:count]]
+    needed = _size_to_vouch(plant, law, starts, roots, thorough)
+    return Found(roots, jnp.maximum(needed, _size_to_complete(starts, roots, failed)))
 
-    last = jnp.maximum(jnp.where(jnp.isfinite(roots), roots.real, np.inf).min(), floor)
+
+def _size_to_vouch(
+    plant: DelaySystem, law: Controller, starts: Starts, roots: Complex[Array, " count"], thorough: bool
+) -> Float[Array, ""]:
+    """The size that resolves every root to the right of the last one."""
+    last = jnp.maximum(jnp.where(jnp.isfinite(roots), roots.real, np.inf).min(), -DEPTH / starts.span)
     edge = jnp.where(jnp.isfinite(roots[0]), last, 0)
-    needed = size_for(edge + 1j * frequency_bound(plant, law, edge), width)
-    if thorough:
-        sampled = functools.partial(_sampled_size, plant, law, lifting, edge, poles)
-        needed = jax.lax.cond(needed <= lifting.size, lambda: needed, lambda: jnp.fmin(sampled(), needed))
-    # Short of roots, look down to the floor, and again where a start failed.
-    deepest = size_for(-DEPTH + 1j * np.pi * (count + 4), width / span)
-    again = jnp.maximum(
-        jnp.where(failed, 1.5 * size_for(starts, width) + 10, 0).max(), jnp.nan_to_num(deepest)
+    bound = size_for(edge + 1j * frequency_bound(plant, law, edge), starts.widest)
+    bound = jnp.where(starts.span > 0, bound, 0)
+    if not thorough:
+        return bound
+    return jax.lax.cond(
+        bound <= starts.size, lambda: bound, lambda: jnp.fmin(_sampled_size(plant, law, starts, edge), bound)
     )
-    again = jnp.where(jnp.isfinite(roots[0]), again, np.inf)
-    return Found(roots, jnp.where(jnp.isfinite(roots[-1]), needed, jnp.maximum(needed, again)))
+
+
+def _size_to_complete(
+    starts: Starts, roots: Complex[Array, " count"], failed: Bool[Array, " starts"]
+) -> Float[Array, ""]:
+    """Short of roots, the size that looks down to the floor, and again where a start failed."""
+    deepest = size_for(-DEPTH + 1j * np.pi * (len(roots) + 4), starts.widest / starts.span)
+    again = jnp.where(failed, 1.5 * size_for(starts.s, starts.widest) + 10, 0).max()
+    size = jnp.where(jnp.isfinite(roots[0]), jnp.fmax(again, deepest), np.inf)
+    return jnp.where(jnp.isfinite(roots[-1]), 0, size)
 
 
 def _multiplicity(plant: DelaySystem, law: Controller, root: Complex[Array, ""]) -> Float[Array, ""]:
@@ -116,30 +157,19 @@ def frequency_bound(plant: DelaySystem, law: Controller, edge: Any) -> Float[Arr
     return jnp.nan_to_num(power.max() ** (1 / 12), nan=np.inf, posinf=np.inf)
 
 
-def _frozen(plant: DelaySystem, law: Controller, s: Complex[Array, ""]) -> Complex[Array, "n n"]:
-    A, B, K = blocks(plant, law, s)
-    return A - B @ K
-
-
-def _sampled_size(
-    plant: DelaySystem, law: Controller, lifting: Lifting, edge: Any, poles: Complex[Array, " n"]
-) -> Float[Array, ""]:
+def _sampled_size(plant: DelaySystem, law: Controller, starts: Starts, edge: Any) -> Float[Array, ""]:
     """The size that resolves every frequency at which a root could cross Re s = edge.
 
     Such a root is an eigenvalue of the loop with its delayed terms frozen at that s. Beyond the model's
     reach those terms turn quickly, so their phases are sampled, with a margin for the gaps between samples.
     """
-    width, span = extent(lifting)
-    if not lifting.size:
-        return width
+    _, _, poles, size, width, span = starts
     samples = np.arange(6 if len(plant.tau) == 1 and not law.K1.basis.size else 24)
-    turns = jnp.ceil(lifting.size * span / (np.pi * width)) + samples * 7 % len(samples)
+    turns = jnp.ceil(size * span / (np.pi * width)) + samples * 7 % len(samples)
     omega = np.pi * (2 * turns + (samples + 0.5) / len(samples)) / span
     # A predictor cancels the delayed input, which grows without bound leftwards. Freezing cannot see that.
     line = jnp.maximum(edge, -1 / span) if law.Ku.basis.size else edge
-    frozen = jax.vmap(eigenvalues)(jax.vmap(_frozen, (None, None, 0))(plant, law, line + 1j * omega)).reshape(
-        -1
-    )
-    frozen = jnp.append(frozen, poles)
+    A, B, K = jax.vmap(blocks, (None, None, 0))(plant, law, line + 1j * omega)
+    frozen = jnp.append(jax.vmap(_traced_eigenvalues)(A - B @ K), poles)
     margin = 0.25 * abs(frozen[:, None] - poles).min(1)
     return size_for(edge + 1j * jnp.where(frozen.real + margin >= edge, abs(frozen.imag), 0).max(), width)

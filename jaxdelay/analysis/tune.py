@@ -1,28 +1,24 @@
 """The best static gain, by gradient descent on the exact cost."""
 
-from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Float, Int
 
 from .. import checks
 from ..linear.controller import Controller, as_controller
 from ..linear.cost import evaluate
 from ..linear.design import Design, Report
-from ..linear.lifting import Lifting
 from ..linear.lqr import ModelIterates, lqr
 from ..linear.matrix_equations import lyapunov, policy_value
-from ..linear.plant import DelaySystem, require_plant
-from ..linear.resolution import live_model
+from ..linear.model import Model
+from ..linear.plant import DelaySystem
+from ..linear.resolution import require_liftable
 from ..linear.value import ModelValue
 from ..results import JaxdelayError, Result, Status, is_traced
-
-_MOST_ROUNDS = 40
-_MOST_STEPS = 500
+from .descent import Descent, descend
 
 
 class TuneStatus(Status):
@@ -84,7 +80,7 @@ def tune(
         basis_size, throw: As for `lqr`.
     """
     checks.require_doubles("tune")
-    require_plant(plant)
+    require_liftable(plant)
     Q, R = checks.weights(Q, R, plant.n, plant.m)
     free = np.ones((plant.m, plant.n)) if mask is None else checks.shaped("mask", mask, (plant.m, plant.n))
     if not free.size or not (is_traced(free) or np.isin(free, (0, 1)).all()):
@@ -93,22 +89,20 @@ def tune(
     best = optimal.value
     first = optimal.controller.K0 if initial is None else as_controller(initial, plant).K0
     start = None if history is None else best.lifted(history)
-    gains, values, steps, discounts, converged = _tune(plant, Q, R, best, start, first, free)
-    controller = Controller(gains[1], x_op=plant.x_op, u_op=plant.u_op, plant=plant)
+    controller, iterates, descent = _tune(plant, Q, R, best, start, first, free)
     value, stable = evaluate(plant, controller, Q, R, basis_size)
-    ours, optimum = (_mean_cost(v, best) if history is None else v(history) for v in (value, best))
-    result, report = _verdict(stable, converged, ours, optimum, steps, discounts)
-    padded = jnp.pad(gains, ((0, 0), (0, 0), (0, best.lifting.dimension - plant.n)))
-    iterates = ModelIterates(padded, values, jnp.array(2), best.lifting, plant.x_op, plant.u_op, plant, R)
-    design = Design(controller, value, iterates, result, report)
-    return result.raise_if_failed(design) if throw else design
+    costs = _mean_costs(value, best) if history is None else (value(history), best(history))
+    design = Design(controller, value, iterates, *_verdict(stable, descent, *costs))
+    return design.result.raise_if_failed(design) if throw else design
 
 
 @jax.jit
-def _verdict(stable: Any, converged: Any, cost: Any, optimum: Any, *counts: Any) -> tuple[Result, TuneReport]:
-    result = Result.first((~stable, TuneStatus.NOT_STABILISED), (~converged, TuneStatus.NOT_CONVERGED))
+def _verdict(stable: Any, descent: Descent, cost: Any, optimum: Any) -> tuple[Result, TuneReport]:
+    settled = descent.slope <= 1e-5
+    result = Result.first((~stable, TuneStatus.NOT_STABILISED), (~settled, TuneStatus.NOT_CONVERGED))
     cost = jnp.where(stable, cost, np.inf)
-    return result, TuneReport(cost, optimum, jnp.where(cost == optimum, 0, cost / optimum - 1), *counts)
+    excess = jnp.where(cost == optimum, 0, cost / optimum - 1)
+    return result, TuneReport(cost, optimum, excess, descent.steps.astype(int), descent.discounts.astype(int))
 
 
 def _constant_costs(value: ModelValue) -> Float[Array, " n"]:
@@ -124,109 +118,48 @@ def _shares(best: ModelValue) -> Float[Array, " n"]:
 
 
 @jax.jit
-def _mean_cost(value: ModelValue, best: ModelValue) -> Float[Array, ""]:
-    return _constant_costs(value) @ _shares(best)
+def _mean_costs(value: ModelValue, best: ModelValue) -> tuple[Array, Array]:
+    return _constant_costs(value) @ _shares(best), _constant_costs(best) @ _shares(best)
+
+
+def _spread(best: ModelValue, start: Float[Array, " d"] | None) -> Float[Array, "d d"]:
+    """The second moment of the lifted states that the cost starts from, without the unread histories."""
+    constants = best.lifting.constants[best.lifting.live]
+    spread = constants * _shares(best) @ constants.T
+    if start is None:
+        return spread
+    # One history may leave a mode unexcited, and nothing would then keep that mode stable.
+    live = start[best.lifting.live]
+    return 1e-8 * spread + jnp.outer(live, live) / (start @ best.P @ start + 1e-300)
 
 
 @jax.jit
-def _tune(plant: DelaySystem, Q: Any, R: Any, best: ModelValue, start: Any, first: Any, free: Any) -> Any:
-    """(first and last gain, their values, steps, discount rates used, whether it converged)."""
-    lifting: Lifting = best.lifting
-    F, G = live_model(plant, lifting)
-    n, eye = plant.n, np.eye(len(F))
-    constants = lifting.constants[lifting.live]
-    spread = constants * _shares(best) @ constants.T
-    if start is not None:
-        # One history may leave a mode unexcited, and nothing would then keep that mode stable.
-        spread = 1e-8 * spread + jnp.outer(*[start[lifting.live]] * 2) / (start @ best.P @ start + 1e-300)
+def _tune(
+    plant: DelaySystem, Q: Any, R: Any, best: ModelValue, start: Any, first: Any, free: Any
+) -> tuple[Controller, ModelIterates, Descent]:
+    model, spread = Model.of(plant, best.lifting), _spread(best, start)
+    F, G, states = model.F, model.G, jnp.eye(plant.n, len(model.F))
     # In these units a unit change in any entry costs about the same, whatever the units of x and u.
-    seen, _ = lyapunov((F - G @ best.K[:, lifting.live]).T, spread)
-    effort = jax.lax.stop_gradient(jnp.outer(jnp.diag(R), jnp.diag(seen)[:n]))
+    seen, _ = lyapunov((F - G @ model.from_z(best.K)).T, spread)
+    effort = jax.lax.stop_gradient(jnp.outer(jnp.diag(R), jnp.diag(seen)[: plant.n]))
     unit = jnp.where(effort > 0, effort, 1) ** -0.5
+
+    def gain(theta: Array) -> Array:
+        return (theta * unit * free) @ states
 
     def value(theta: Array, discount: Any) -> tuple[Array, Array]:
         # While discounting, every state is weighed, so that none can drift to the edge of stability unseen.
-        W = jnp.pad(Q + discount * jnp.diag(jnp.diag(best.P0)), (0, len(F) - n))
-        return policy_value(F - discount * eye, G, W, R, gain(theta))
+        W = model.weight(Q + discount * jnp.diag(jnp.diag(best.P0)))
+        return policy_value(F - discount * jnp.eye(len(F)), G, W, R, gain(theta))
 
-    def gain(theta: Array) -> Array:
-        return jnp.pad(theta * unit * free, ((0, 0), (0, len(F) - n)))
-
-    def objective(theta: Array, discount: Any = 0.0) -> Array:
+    def objective(theta: Array, discount: Any) -> Array:
         P, stable = value(theta, discount)
         return jnp.where(stable, jnp.log(jnp.vdot(P, spread) + 1e-300), np.inf)
 
-    def solve(_: Any, theta: Array) -> Any:
-        return _descend(objective, lambda theta: jnp.linalg.eigvals(F - G @ gain(theta)), theta)
-
-    def tangent(linear: Any, change: Array) -> Array:
-        hessian = jax.jacfwd(linear)(change).reshape(change.size, -1) + jnp.diag(1 - free.reshape(-1))
-        return jnp.linalg.solve(hessian, change.reshape(-1)).reshape(change.shape)
-
-    theta, (steps, discounts, slope) = jax.lax.custom_root(
-        jax.grad(objective), first * free / unit, solve, tangent, has_aux=True
-    )
-    thetas = jnp.stack([first / unit, theta])
+    theta, descent = descend(objective, lambda theta: F - G @ gain(theta), first * free / unit, free)
+    thetas = jnp.nan_to_num(jnp.stack([first / unit, theta]))
     values, stable = jax.vmap(value, (0, None))(jax.lax.stop_gradient(thetas), 0.0)
-    values = jnp.where(stable[:, None, None], lifting.extend(values), np.inf)
-    return (
-        jnp.nan_to_num(thetas * unit * free),
-        values,
-        steps.astype(int),
-        discounts.astype(int),
-        slope <= 1e-5,
-    )
-
-
-def _descend(objective: Any, poles: Callable[[Array], Array], theta: Array) -> Any:
-    """Minimise at falling discount rates, at each of which the last gain is stable, then at none."""
-
-    def lower(carry: Any) -> Any:
-        theta, discount, steps, rounds, _ = carry
-        roots = poles(theta)
-        growth, small = (
-            roots.real.max(),
-            1e-3 * jnp.maximum(abs(roots[roots.real.argmax()]), 1e-3 * abs(roots).mean()),
-        )
-        wanted = jnp.where(rounds == 0, 1.1 * growth + 100 * small, 0.8 * growth + 0.2 * discount)
-        discount = jnp.where((growth < 0) & ((rounds > 0) | (growth < -1e-6 * small)), 0, wanted)
-        tolerance = jnp.where(discount > 0, 1e-2, 1e-10)
-        theta, taken, slope = _minimise(lambda theta: objective(theta, discount), theta, tolerance)
-        return theta, discount, steps + taken, rounds + 1, slope
-
-    start = theta, 1.0, 0, 0, np.inf
-    theta, _, steps, rounds, slope = jax.lax.while_loop(
-        lambda c: (c[1] > 0) & (c[3] < _MOST_ROUNDS), lower, start
-    )
-    return theta, (steps * 1.0, rounds - 1.0, slope)
-
-
-def _minimise(
-    objective: Callable[[Array], Array], theta: Array, tolerance: Any
-) -> tuple[Array, Array, Array]:
-    """L-BFGS until the gradient is below `tolerance` or no step helps: (minimiser, steps, slope)."""
-    search = optax.scale_by_zoom_linesearch(max_linesearch_steps=40, initial_guess_strategy="one")
-    optimiser = optax.lbfgs(linesearch=search)
-    value_and_grad = optax.value_and_grad_from_state(objective)
-
-    def step(carry: Any) -> Any:
-        theta, state, count, _, _ = carry
-        value, slope = value_and_grad(theta, state=state)
-        move, state = optimiser.update(slope, state, theta, value=value, grad=slope, value_fn=objective)
-        helps = (optax.tree.get(state, "value") - value <= 1e-9) & jnp.isfinite(move).all()
-        slope = jnp.where(helps, optax.tree.get(state, "grad"), slope)
-        return (
-            jnp.where(helps, theta + move, theta),
-            state,
-            count + 1,
-            abs(slope).max(),
-            helps & (abs(move).max() > 1e-13),
-        )
-
-    def going(carry: Any) -> Bool[Array, ""]:
-        _, _, count, slope, moving = carry
-        return (count < _MOST_STEPS) & (slope > tolerance) & moving
-
-    start: Any = theta, optimiser.init(theta), 0, np.inf, True
-    theta, _, count, slope, _ = jax.lax.while_loop(going, step, start)
-    return theta, count, slope
+    values = jnp.where(stable[:, None, None], model.value_on_z(values), np.inf)
+    gains, point = model.to_z(gain(thetas)), (plant.x_op, plant.u_op)
+    controller = Controller(gains[1, :, : plant.n], x_op=plant.x_op, u_op=plant.u_op, plant=plant)
+    return controller, ModelIterates(gains, values, jnp.array(2), best.lifting, *point, plant, R), descent

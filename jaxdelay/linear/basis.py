@@ -71,8 +71,13 @@ class Legendre(eqx.Module):
         return self.ends[-1] * (self.size > 0)
 
     @property
+    def starts(self) -> Float[Array, " pieces"]:
+        """The lag at each piece's recent end."""
+        return checks.namespace(self.ends).concatenate([np.zeros(1), self.ends[:-1]])
+
+    @property
     def widths(self) -> Float[Array, " pieces"]:
-        return checks.namespace(self.ends).diff(self.ends, prepend=0.0)
+        return self.ends - self.starts
 
     @property
     def integrals(self) -> Float[Array, " dimension"]:

@@ -9,12 +9,14 @@ import numpy as np
 from jaxtyping import Array, Bool, Float
 
 from .. import checks
-from ..results import Result, Status
+from ..results import Result, Status, is_traced
 from .controller import Controller, as_controller
 from .lifting import Lifting
-from .matrix_equations import lyapunov, policy_value, riccati
+from .matrix_equations import policy_value
+from .model import Frame, Model
 from .plant import DelaySystem
-from .resolution import Trial, live_model, refine
+from .refinement import Trial, refine
+from .resolution import require_liftable
 from .sampled import SampledController
 from .value import ModelValue
 
@@ -56,14 +58,16 @@ def cost(
     if isinstance(controller, SampledController):
         return jnp.asarray(controller.cost(Q, R, history, x0=x0, plant=plant))
     value, stable = evaluate(plant, controller, Q, R, basis_size)
-    return _finite_if(stable, value(history, x0=x0))
+    total = value(history, x0=x0)
+    return total if not is_traced(stable) and stable else jnp.where(stable, total, np.inf)
 
 
 def evaluate(
     plant: DelaySystem, controller: Any, Q: Any, R: Any, basis_size: int | None = None
 ) -> tuple[ModelValue, Bool[Array, ""]]:
     """A controller's value functional, and whether the loop is stable, without which that means nothing."""
-    return _refined("cost", _evaluate, plant, controller, Q, R, basis_size)
+    trial = _refined("cost", _evaluate, plant, controller, Q, R, basis_size)
+    return trial.answer, trial.stable
 
 
 def excess(plant: DelaySystem, controller: Any, Q: Any, R: Any, *, basis_size: int | None = None) -> Excess:
@@ -72,46 +76,47 @@ def excess(plant: DelaySystem, controller: Any, Q: Any, R: Any, *, basis_size: i
     `kick` sums the costs from a zero history with x(0) each column of B + ΣBd, and `constant` sums them from
     the histories that hold one state at 1.
     """
-    return _refined("excess", _excess, plant, controller, Q, R, basis_size)
+    return _refined("excess", _excess, plant, controller, Q, R, basis_size).answer
 
 
-def _refined(name: str, solve: Any, plant: DelaySystem, controller: Any, Q: Any, R: Any, size: Any) -> Any:
+def _refined(name: str, solve: Any, plant: DelaySystem, controller: Any, Q: Any, R: Any, size: Any) -> Trial:
     checks.require_doubles(name)
+    require_liftable(plant)
     law = as_controller(controller, plant)
     solve = functools.partial(solve, plant, law, *checks.weights(Q, R, plant.n, plant.m))
-    answer, _, unresolved = refine(solve, plant, law, law.integral, size)
-    return answer if size is not None else Result(unresolved * 1, CostStatus).raise_if_failed(answer)
+    trial, _, _, unresolved = refine(solve, plant, law, law.integral, size)
+    return Result(unresolved * 1, CostStatus).raise_if_failed(trial)
 
 
 @jax.jit
-def _finite_if(stable: Any, value: Any) -> Any:
-    return jnp.where(stable, value, np.inf)
+def _evaluate(
+    plant: DelaySystem, law: Controller, Q: Any, R: Any, lifting: Lifting, frame: Frame | None
+) -> Trial:
+    model, K = Model.of(plant, lifting, frame), lifting.gain(law)
+    P, stable = policy_value(model.F, model.G, model.weight(Q), R, model.from_z(K))
+    value = ModelValue(model.value_on_z(P), lifting, plant.x_op, plant, K, R)
+    return Trial(value, value.P, stable, model.cancels(P))
 
 
 @jax.jit
-def _evaluate(plant: DelaySystem, law: Controller, Q: Any, R: Any, lifting: Lifting) -> Trial:
-    (F, G), K = live_model(plant, lifting), lifting.gain(law)
-    P, stable = policy_value(F, G, jnp.pad(Q, (0, len(F) - len(Q))), R, K[:, lifting.live])
-    P = lifting.extend(P)
-    return Trial((ModelValue(P, lifting, plant.x_op, plant, K, R), stable), P, stable)
+def _excess(
+    plant: DelaySystem, law: Controller, Q: Any, R: Any, lifting: Lifting, frame: Frame | None
+) -> Trial:
+    model = Model.of(plant, lifting, frame)
+    K, best, found = model.optimum_without_integrators(Q, R)
+    extra, stable = model.regret(model.from_z(lifting.gain(law)), K, R)
+    doubtful = ~found | model.cancels(best)
+    best, extra = model.value_on_z(best), model.value_on_z(extra)
+    ratios = jnp.where(found, excess_ratios(plant, lifting, extra, best), np.nan)
+    return Trial(Excess(*jnp.where(stable, ratios, np.inf)), best + extra, stable, doubtful)
 
 
-@jax.jit
-def _excess(plant: DelaySystem, law: Controller, Q: Any, R: Any, lifting: Lifting) -> Trial:
-    F, G = live_model(plant, lifting)
-    K = lifting.gain(law)[:, lifting.live]
-    improve, k = jnp.linalg.solve(R, G.T), len(F) - len(lifting.integral)
-    best, found = riccati(F[:k, :k], G[:k] @ improve[:, :k], jnp.pad(Q, (0, k - len(Q))))
-    best = jnp.pad(best, (0, len(F) - k))
-    # J - J* is the cost of the difference between the laws, so no digits cancel however small it is.
-    difference = K - improve @ best
-    extra, stable = lyapunov(F - G @ K, difference.T @ R @ difference)
-    best, extra = lifting.extend(best), lifting.extend(extra)
-    kicks = jnp.pad(plant.B + plant.Bd.sum(0), ((0, len(best) - plant.n), (0, 0)))
-    ratios = (_ratio(jnp.vdot(z, extra @ z), jnp.vdot(z, best @ z)) for z in (kicks, lifting.constants))
-    answer = Excess(*(jnp.where(stable, jnp.where(found, ratio, np.nan), np.inf) for ratio in ratios))
-    return Trial(answer, best + extra, stable)
-
-
-def _ratio(extra: Float[Array, ""], best: Float[Array, ""]) -> Float[Array, ""]:
-    return extra / jnp.where(extra == 0, 1, best)
+def excess_ratios(
+    plant: DelaySystem, lifting: Lifting, extra: Float[Array, "d d"], best: Float[Array, "d d"]
+) -> Float[Array, "2"]:
+    """The value `extra` over the value `best`, after a kick and from constant histories."""
+    kicks = jnp.eye(lifting.dimension, plant.n) @ (plant.B + plant.Bd.sum(0))
+    starts = jnp.hstack([kicks, lifting.constants])
+    groups = np.repeat(np.eye(2), [plant.m, plant.n], axis=0)
+    above, below = (((P @ starts) * starts).sum(0) @ groups for P in (extra, best))
+    return above / jnp.where(above == 0, 1, below)

@@ -50,10 +50,22 @@ class Lifting(eqx.Module):
         return max(self.x_basis.size, self.u_basis.size)
 
     @property
+    def span(self) -> Any:
+        """The longest lag, or zero without any history."""
+        return checks.namespace(self).maximum(self.x_basis.span, self.u_basis.span)
+
+    @property
+    def widest(self) -> Any:
+        """The width of the widest piece, or zero without any history."""
+        widths = [basis.widths for basis in (self.x_basis, self.u_basis) if basis.size]
+        return checks.namespace(widths).concatenate([np.zeros(1), *widths]).max()
+
+    @property
     def live(self) -> np.ndarray:
         """The indices of z without the unread histories."""
-        starts = self.n * np.arange(1, 1 + self.x_basis.dimension)
-        return np.delete(np.arange(self.dimension), np.add.outer(starts, np.array(self.unread, int)))
+        live = np.ones(self.dimension, bool)
+        live[self.blocks[1]].reshape(-1, self.n)[:, list(self.unread)] = False
+        return live.nonzero()[0]
 
     @property
     def constants(self) -> Float[Array, "d n"]:
@@ -61,18 +73,10 @@ class Lifting(eqx.Module):
         z = jnp.kron(jnp.append(1.0, self.x_basis.integrals)[:, None], np.eye(self.n))
         return jnp.pad(z, ((0, self.dimension - len(z)), (0, 0)))
 
-    def restrict(self, matrix: Float[Array, "d d"]) -> Float[Array, "live live"]:
-        return matrix[self.live][:, self.live] if self.unread else matrix
-
-    def extend(
-        self, matrix: Float[Array, "... live"], axes: tuple[int, ...] = (-2, -1)
-    ) -> Float[Array, "... d"]:
-        """`matrix` with zeros for the unread histories along `axes`."""
-        source = np.full(self.dimension, self.dimension)
-        source[self.live] = np.arange(len(self.live))
-        for axis in axes if self.unread else ():
-            matrix = jnp.take(matrix, source, axis, mode="fill", fill_value=0)
-        return matrix
+    def resized(self, size: int) -> "Lifting":
+        """The same pieces, with `size` functions on each."""
+        x_basis, u_basis = (Legendre(b.ends, size) if b.size else b for b in (self.x_basis, self.u_basis))
+        return Lifting(x_basis, u_basis, self.n, self.m, self.integral, self.unread)
 
     def kernels(self, matrix: Float[Array, "rows d"]) -> tuple[Kernel, Kernel]:
         """The kernels on past states and past inputs that `matrix @ z` applies."""
@@ -143,15 +147,17 @@ def transport(
     else:
         every = [_unit_transport(basis.size, basis.pieces, size) for size in range(basis.size + 1)]
         flow, series = jax.tree.map(lambda *tables: jnp.asarray(np.stack(tables))[active], *every)
-    ends, widths = jnp.asarray(basis.ends), jnp.asarray(basis.widths)
-    columns = jnp.append(1.0, jnp.repeat(widths**-0.5, basis.size))
-    piece = (lags[:, None] > ends[:-1]).sum(1)
-    s, degree = (ends[piece] - lags) / widths[piece], np.arange(basis.size + 1)
+    xp = checks.namespace(basis, lags, active)
+    widths, degree = basis.widths, np.arange(basis.size + 1)
+    columns = xp.concatenate([np.ones(1), (widths**-0.5).repeat(basis.size)])
+    inside = (lags[:, None] > basis.ends[:-1]).sum(1)[:, None] == np.arange(basis.pieces)
+    s = xp.where(inside, (basis.ends - lags[:, None]) / widths, 0.5)
     # Just past the window the tangent serves, where the series itself would blow up.
-    values = legendre(jnp.where(s < 0, 0, s), len(degree)) * (
-        1 - jnp.where(s < 0, s, 0)[:, None] * degree * (degree + 1)
+    beyond = xp.where(s < 0, s, 0)
+    values = legendre(s - beyond, len(degree)) * (
+        inside[..., None] - beyond[..., None] * degree * (degree + 1)
     )
-    reads = jnp.einsum("ka,kac->kc", values, jnp.asarray(series)[piece])
+    reads = values.reshape(len(lags), -1) @ series.reshape(-1, len(columns))
     return columns[1:, None] * flow * columns, reads * columns
 
 
@@ -164,20 +170,28 @@ def lift(
     `active` holds basis sizes for x and u, which may be traced, up to the lifting's own. The model is then
     the one at those sizes, padded with states that decay by themselves.
     """
-    n, m, size = lifting.n, lifting.m, lifting.dimension
-    x, c, d, e = lifting.blocks
-    u = slice(size, size + m)
-    model = jnp.zeros((size, size + m)).at[x, x].set(plant.A).at[x, u].set(plant.B)
-    channels = (lifting.x_basis, active[0], x, c, plant.Ad), (lifting.u_basis, active[1], u, d, plant.Bd)
-    for basis, used, now, past, matrices in channels:
-        if not basis.size:
-            model = model.at[x, now].add(matrices.sum(0))
-            continue
-        flow, reads = transport(basis, plant.tau, used)
-        width = matrices.shape[-1]
-        delayed = jnp.einsum("ka,kij->iaj", reads, matrices).reshape(n, reads.shape[1] * width)
-        flow = jnp.kron(flow, np.eye(width))
-        model = model.at[past, now].set(flow[:, :width]).at[past, past].set(flow[:, width:])
-        model = model.at[x, now].add(delayed[:, :width]).at[x, past].set(delayed[:, width:])
-    model = model.at[e, x].set(np.eye(n)[list(lifting.integral)])
-    return model[:, :size], model[:, size:]
+    xp, n, m = checks.namespace(plant, lifting, active), lifting.n, lifting.m
+    c_flow, c_reads = _history(lifting.x_basis, active[0], plant.tau, plant.Ad)
+    d_flow, d_reads = _history(lifting.u_basis, active[1], plant.tau, plant.Bd)
+    c, d, e = len(c_flow), len(d_flow), len(lifting.integral)
+    rows = [
+        [plant.A + c_reads[:, :n], c_reads[:, n:], d_reads[:, m:], xp.zeros((n, e))],
+        [c_flow, xp.zeros((c, d + e))],
+        [xp.zeros((d, n + c)), d_flow[:, m:], xp.zeros((d, e))],
+        [np.eye(n, lifting.dimension)[list(lifting.integral)]],
+    ]
+    F = xp.concatenate([xp.concatenate(row, axis=1) for row in rows])
+    return F, xp.concatenate([plant.B + d_reads[:, :m], xp.zeros((c, m)), d_flow[:, :m], xp.zeros((e, m))])
+
+
+def _history(
+    basis: Legendre, active: Any, tau: Float[Array, " delays"], matrices: Float[Array, "delays n k"]
+) -> tuple[Any, Any]:
+    """For a signal y of k channels, the rows over [y; c] that give c' and Σ matrices[j] y(t - tau[j])."""
+    _, n, k = matrices.shape
+    if not basis.size:
+        return np.zeros((0, k)), matrices.sum(0)
+    flow, reads = transport(basis, tau, active)
+    columns = k * (1 + basis.dimension)
+    each_channel = (flow[:, None, :, None] * np.eye(k)[:, None]).reshape(columns - k, columns)
+    return each_channel, (reads.T @ matrices.swapaxes(0, 1)).reshape(n, columns)

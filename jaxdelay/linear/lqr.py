@@ -1,8 +1,7 @@
 """The optimal controller of a known plant."""
 
 import functools
-from dataclasses import replace
-from typing import Any, cast
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,16 +9,18 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from .. import checks
-from ..results import Result, Status
+from ..results import Result, Status, is_traced
 from .controller import Controller, as_controller
 from .design import Design, Iterates, Report
-from .iteration import Gain, iterate
+from .iteration import Gain, Iteration, iterate
 from .lifting import Lifting
-from .matrix_equations import Square, policy_value, riccati, riccati_solution
-from .plant import DelaySystem, require_plant
-from .resolution import Trial, live_model, refine
+from .matrix_equations import Square, optimum, policy_value, riccati_solution
+from .model import Frame, Model
+from .plant import DelaySystem
+from .refinement import Trial, refine
+from .resolution import require_liftable
 from .value import ModelValue, Value
-from .weights import integral_action, state_weight
+from .weights import integral_action
 
 # Convergence is quadratic, so after a step this small only rounding errors are left.
 _DELTA = 1e-7
@@ -105,61 +106,72 @@ def lqr(
         throw: Whether a failure raises. Otherwise it shows in `design.result`.
     """
     checks.require_doubles("lqr")
-    require_plant(plant)
+    require_liftable(plant)
     Q, R = checks.weights(Q, R, plant.n, plant.m)
     integral, weight = integral_action(integral, integral_weight, Q, plant.m)
     first = None if initial is None else as_controller(initial, plant)
     solve = functools.partial(_solve, plant, Q, R, weight, first)
-    design, error, unresolved = refine(solve, plant, first, integral, basis_size)
-    if basis_size is None:
-        design = _with_error(design, error, unresolved)
-    return design.result.raise_if_failed(design) if throw else design
-
-
-def _with_error(design: Design, error: Any, unresolved: Any) -> Design:
-    xp = checks.namespace(unresolved, design.result)
-    result = Result(xp.where(unresolved, int(LqrStatus.UNRESOLVED), design.result.code), LqrStatus)
-    return replace(design, result=result, report=replace(cast(LqrReport, design.report), error=error))
+    trial, lifting, error, unresolved = refine(solve, plant, first, integral, basis_size)
+    controller, K, gains, values, count, improvements, result = trial.answer
+    if is_traced(unresolved) or unresolved:
+        result = Result(jnp.where(unresolved, int(LqrStatus.UNRESOLVED), result.code), LqrStatus)
+    pieces = max(lifting.x_basis.pieces, lifting.u_basis.pieces)
+    design = Design(
+        controller,
+        ModelValue(trial.P, lifting, plant.x_op, plant, K, R),
+        ModelIterates(gains, values, count, lifting, plant.x_op, plant.u_op, plant, R),
+        result,
+        LqrReport(*np.array([lifting.size, pieces, len(lifting.live)]), error, improvements),
+    )
+    return result.raise_if_failed(design) if throw else design
 
 
 @jax.jit
 def _solve(
-    plant: DelaySystem, Q: Any, R: Any, weight: Any, first: Controller | None, lifting: Lifting
+    plant: DelaySystem,
+    Q: Any,
+    R: Any,
+    weight: Any,
+    first: Controller | None,
+    lifting: Lifting,
+    frame: Frame | None,
 ) -> Trial:
-    F, G = live_model(plant, lifting)
-    improve = jnp.linalg.solve(R, G.T)
-    S = G @ improve
-    W = state_weight(F, S, Q, lifting.integral, weight)
+    model = Model.of(plant, lifting, frame)
+    problem = model.F, model.G, model.weight_with_integrators(Q, R, weight), R
     if first is None:
-        P, stable = riccati(F, S, W)
-        Ks, Ps, count = (improve @ P)[None], P[None], jnp.ones((), int)
-        result = Result.first((~stable, LqrStatus.NOT_STABILISABLE))
+        K, P, run, result = _direct(*problem)
     else:
-        # Only the limit is differentiated, implicitly.
-        *model, K = jax.lax.stop_gradient((F, G, W, R, lifting.gain(first)[:, lifting.live]))
-        Ks, Ps, count, stable, converged = iterate(functools.partial(_policy_step, *model), K, _DELTA)
-        P = riccati_solution(F, S, W, Ps[-1])
-        result = Result.first(
-            (~stable & (count == 1), LqrStatus.UNSTABLE_INITIAL),
-            (~stable, LqrStatus.NOT_STABILISABLE),
-            (~converged, LqrStatus.ITERATION_STALLED),
-        )
-    K, Ks = (lifting.extend(gain, (-1,)) for gain in (improve @ P, Ks))
-    P, Ps = lifting.extend(P), lifting.extend(Ps)
-    pieces = max(lifting.x_basis.pieces, lifting.u_basis.pieces)
-    design = Design(
-        lifting.controller(K, x_op=plant.x_op, u_op=plant.u_op, plant=plant),
-        ModelValue(P, lifting, plant.x_op, plant, K, R),
-        ModelIterates(Ks, Ps, count, lifting, plant.x_op, plant.u_op, plant, R),
-        result,
-        LqrReport(*(jnp.asarray(x) for x in (lifting.size, pieces, len(F), np.nan, count - 1))),
+        K, P, run, result = _iterated(*problem, model.from_z(lifting.gain(first)))
+    K = model.to_z(K)
+    controller = lifting.controller(K, x_op=plant.x_op, u_op=plant.u_op, plant=plant)
+    answer = controller, K, model.to_z(run.K), model.value_on_z(run.P), run.length, run.length - 1, result
+    return Trial(answer, model.value_on_z(P), run.evaluated, ~result.ok | model.cancels(P))
+
+
+def _direct(
+    F: Square, G: Float[Array, "d m"], W: Square, R: Float[Array, "m m"]
+) -> tuple[Gain, Square, Iteration, Result]:
+    K, P, found = optimum(F, G, W, R)
+    run = Iteration(K[None], P[None], jnp.ones((), int), found, found)
+    return K, P, run, Result.first((~found, LqrStatus.NOT_STABILISABLE))
+
+
+def _iterated(
+    F: Square, G: Float[Array, "d m"], W: Square, R: Float[Array, "m m"], first: Gain
+) -> tuple[Gain, Square, Iteration, Result]:
+    """Policy iteration. Only its limit is differentiated, implicitly."""
+    improve = jnp.linalg.solve(R, G.T)
+    *fixed, fixed_improve, first = jax.lax.stop_gradient((F, G, W, R, improve, first))
+
+    def evaluate_and_improve(K: Gain) -> tuple[Square, Gain, Bool[Array, ""]]:
+        P, stable = policy_value(*fixed, K)
+        return P, fixed_improve @ P, stable
+
+    run = iterate(evaluate_and_improve, first, _DELTA)
+    P = riccati_solution(F, G @ improve, W, run.P[-1])
+    result = Result.first(
+        (~run.evaluated & (run.length == 1), LqrStatus.UNSTABLE_INITIAL),
+        (~run.evaluated, LqrStatus.NOT_STABILISABLE),
+        (~run.converged, LqrStatus.ITERATION_STALLED),
     )
-    return Trial(design, P, stable)
-
-
-def _policy_step(
-    F: Square, G: Float[Array, "d m"], W: Square, R: Float[Array, "m m"], K: Gain
-) -> tuple[Square, Gain, Bool[Array, ""]]:
-    """Policy evaluation, then policy improvement."""
-    P, stable = policy_value(F, G, W, R, K)
-    return P, jnp.linalg.solve(R, G.T @ P), stable
+    return improve @ P, P, run, result

@@ -36,8 +36,13 @@ def one_at_a_time(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _inverse(matrix: Square) -> Square:
-    # LAPACK stores by columns, so these transposes save two copies.
-    return jnp.linalg.inv(matrix.T).T
+    if jax.default_backend() != "cpu":
+        return jnp.linalg.inv(matrix)
+    # On a CPU, `inv` compiles a loop to apply its pivots. Factorising the matrix beside the identity makes
+    # LAPACK do that. It stores by columns, so the transposes save two copies.
+    d = len(matrix)
+    lu = jax.lax.linalg.lu(jnp.vstack([matrix, jnp.eye(d)]).T)[0]
+    return jax.lax.linalg.triangular_solve(lu[:, :d], lu[:, d:], left_side=True).T
 
 
 def _size(matrix: Square) -> Float[Array, ""]:
@@ -131,7 +136,8 @@ def _riccati(F: Square, G: Float[Array, "d m"], improve: Float[Array, "m d"], W:
     def going(carry: Any) -> Any:
         count, _, _, error, size = carry
         stalled = (size > _DECAYED) & (size < _EXPLODED)
-        return (count < _MOST_PASSES) & ~(error <= 3e-11) & ~stalled
+        # A defect that survives a pass is mostly rounding, so each pass is satisfied with less.
+        return (count < _MOST_PASSES) & ~(error <= 6e-12 * 5.0**count) & ~stalled
 
     def correct(carry: Any) -> Any:
         count, P, defect, _, _ = carry

@@ -79,6 +79,13 @@ def on_host(tree: Any) -> Any:
     return jax.tree.map(lambda y: np.asarray(y) if isinstance(y, jax.Array) and not is_traced(y) else y, tree)
 
 
+def known(tree: Any) -> Any:
+    """`tree` without its derivatives, which leaves values on the host under `grad` though not under `jit`."""
+    if is_traced(tree):
+        tree = jax.tree.map(lambda leaf: jax.lax.stop_gradient(leaf) if is_traced(leaf) else leaf, tree)
+    return on_host(tree)
+
+
 def _inputs(name: str, matrix: Any, rows: int) -> int:
     array = checks.real_array(name, matrix)
     return array.shape[-1] if array.ndim > 1 and array.size != rows else max(array.size // rows, 1)

@@ -1,7 +1,6 @@
-"""Where to cut a model's history into pieces, and how many Legendre functions each piece needs."""
+"""Where to cut a model's history into pieces, and how large its lifted state may be."""
 
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,20 +11,43 @@ from .. import checks
 from ..results import JaxdelayError, is_traced
 from .basis import Legendre
 from .controller import Controller
-from .lifting import SAME_LAG, Lifting, lift
-from .plant import DelaySystem
+from .lifting import SAME_LAG, Lifting
+from .plant import DelaySystem, known, require_plant
 
 LARGEST_DIMENSION = 1600
 _LARGEST_SIZE = 512
 _MOST_LAGS_TO_CUT = 6
-_CONVERGED = 1e-10
-_ACCEPTABLE = 1e-6
 _EMPTY = Legendre.empty()
 
 
-def known(tree: Any) -> Any:
-    """`tree` without its derivatives, which leaves concrete values under `grad` though not under `jit`."""
-    return jax.tree.map(lambda leaf: jax.lax.stop_gradient(leaf) if is_traced(leaf) else leaf, tree)
+def require_liftable(plant: Any) -> None:
+    """Refuse what is no plant, or too large for any basis, before work that grows with its size."""
+    if max(require_plant(plant).n, len(plant.tau)) > LARGEST_DIMENSION:
+        raise JaxdelayError(
+            f"The plant has {plant.n:,} states and {len(plant.tau):,} delays, and the limit for design and "
+            f"analysis is {LARGEST_DIMENSION:,} of either. Reduce the model."
+        )
+
+
+def given_lifting(
+    plant: DelaySystem, controller: Controller | None, integral: tuple[int, ...], basis_size: int
+) -> Lifting:
+    """The lifting at a user's `basis_size`, if that is within the limits."""
+    lifting = lifting_for(plant, controller, checks.count("basis_size", basis_size, _LARGEST_SIZE), integral)
+    if lifting.dimension > LARGEST_DIMENSION:
+        raise JaxdelayError(
+            f"The lifted state would have {lifting.dimension:,} entries (states × pieces × basis size), and "
+            f"the limit is {LARGEST_DIMENSION:,}. Pass a smaller basis_size, or use fewer states or delays."
+        )
+    return lifting
+
+
+def largest_size(lifting: Lifting) -> int:
+    """The largest basis size that keeps this lifting within the limits, or zero if it has no history."""
+    fixed = lifting.n + len(lifting.integral)
+    if not lifting.size:
+        return 0
+    return min((LARGEST_DIMENSION - fixed) * lifting.size // (lifting.dimension - fixed), _LARGEST_SIZE)
 
 
 def lifting_for(
@@ -33,17 +55,18 @@ def lifting_for(
 ) -> Lifting:
     """A lifting with a piece ending at each delay and at each end of the controller's pieces.
 
-    With `cut`, pieces also end at the differences of those lags, where the kernels have kinks.
+    With `cut`, pieces also end where the kernels have kinks or boundary layers.
     """
+    require_liftable(plant)
     Bd: Any = plant.Bd if plant.delayed_input else np.zeros(plant.Bd.shape)
     x_lags = _lags(plant.tau, plant.Ad, _EMPTY if controller is None else controller.K1.basis)
     u_lags = _lags(plant.tau, Bd, _EMPTY if controller is None else controller.Ku.basis)
-    lags = known((x_lags, u_lags))
     # The derivative with respect to a delay of zero needs some history too.
-    if is_traced(lags) or (is_traced(plant.tau) and not known(plant.tau).any()):
+    if is_traced(known((x_lags, u_lags))) or (is_traced(plant.tau) and not known(plant.tau).any()):
         ends = _distinct(x_lags, plant), _distinct(u_lags, plant)
     else:
-        ends = _shared_ends(x_lags, u_lags, cut), _shared_ends(u_lags, x_lags, cut)
+        cuts = [_kinks(x_lags, u_lags), _layers(plant)] if cut else []
+        ends = _ends(x_lags, u_lags, *cuts), _ends(u_lags, x_lags, *cuts)
     x_basis, u_basis = (Legendre(own, size) if len(own) else _EMPTY for own in ends)
     return Lifting(x_basis, u_basis, plant.n, plant.m, integral, _unread(plant, controller))
 
@@ -69,17 +92,33 @@ def _new(lags: Float[Array | np.ndarray, " lags"], span: Float[Array, ""]) -> Bo
     return (lags > SAME_LAG * span) & (lags <= span) & ~repeats.any(1)
 
 
-def _shared_ends(
-    own: Float[Array, " own"], other: Float[Array, " other"], cut: bool
-) -> Float[Array, " ends"]:
-    """Increasing ends at one channel's lags and, within its window, at the other channel's."""
+def _kinks(x_lags: Float[Array, " x"], u_lags: Float[Array, " u"]) -> Float[Array, " cuts"]:
+    """The differences of the lags, unless they are too many."""
+    lags = checks.namespace(x_lags, u_lags).concatenate([x_lags, u_lags])
+    pairs = np.tri(len(lags), k=-1, dtype=bool) & (len(lags) <= _MOST_LAGS_TO_CUT)
+    return abs(lags[:, None] - lags)[pairs]
+
+
+def _layers(plant: DelaySystem) -> Float[Array, " cuts"]:
+    """The lags, next to zero and to each delay, within which a far faster mode of A dies out."""
+    A, tau = known((plant.A, plant.tau))
+    if is_traced(A, tau):
+        return np.zeros(0)
+    rates = -np.linalg.eigvals(A).real
+    rates = rates[rates * tau.max() > 500]
+    if not len(rates):
+        return rates
+    # One layer serves rates that lie within a factor of 30.
+    depths = 25 / rates.max() * 30.0 ** np.unique(np.log(rates.max() / rates) // np.log(30))
+    return checks.namespace(plant.tau).concatenate([depths, (plant.tau[:, None] - depths).reshape(-1)])
+
+
+def _ends(own: Float[Array, " own"], *others: Float[Array, " _"]) -> Float[Array, " ends"]:
+    """Increasing ends at one channel's own lags and, within its window, at the others."""
     if not len(own):
         return own
-    xp = checks.namespace(own, other)
-    lags = xp.concatenate([own, other])
-    if cut and len(lags) <= _MOST_LAGS_TO_CUT:
-        lags = xp.concatenate([lags, abs(lags[:, None] - lags)[np.triu_indices(len(lags), 1)]])
-    values = np.asarray(known(lags))
+    lags = checks.namespace(own, others).concatenate([own, *others])
+    values = known(lags)
     (kept,) = _new(values, values[: len(own)].max()).nonzero()
     return lags[kept[values[kept].argsort()]]
 
@@ -97,143 +136,3 @@ def _distinct(lags: Float[Array, " lags"], plant: DelaySystem) -> Float[Array, "
     rate = jnp.abs(plant.A * plant.A.T).sum() + jnp.abs(plant.Ad * plant.Ad.mT).sum()
     idle = np.arange(1, len(lags) + 1) * jax.lax.stop_gradient(jnp.where(rate > 0, rate, 1)) ** -0.5
     return jnp.where(new.any(), jnp.sort(jnp.where(new, lags, spare)), idle)
-
-
-def resized(lifting: Lifting, size: int) -> Lifting:
-    x_basis, u_basis = (Legendre(b.ends, size) if b.size else b for b in (lifting.x_basis, lifting.u_basis))
-    return Lifting(x_basis, u_basis, lifting.n, lifting.m, lifting.integral, lifting.unread)
-
-
-def layout(lifting: Lifting) -> tuple[np.ndarray, np.ndarray]:
-    """For each entry of z its Legendre degree, -1 outside the histories, and a label for its channel."""
-    n, m, integrators = lifting.n, lifting.m, len(lifting.integral)
-    degrees, channels, first = [], [], 0
-    for count, basis in (n, None), (n, lifting.x_basis), (m, lifting.u_basis), (integrators, None):
-        degree = np.array([-1]) if basis is None else np.tile(np.arange(basis.size), basis.pieces)
-        degrees.append(degree.repeat(count))
-        channels.append(np.tile(first + np.arange(count), len(degree)))
-        first += count
-    return np.concatenate(degrees), np.concatenate(channels)
-
-
-class Trial(NamedTuple):
-    """One solve at one basis size. P is the value that `answer` rests on, and is void unless `stable`."""
-
-    answer: Any
-    P: Float[Array, "d d"]
-    stable: Bool[Array, ""]
-
-
-def refine(
-    solve: Callable[[Lifting], Trial],
-    plant: DelaySystem,
-    controller: Controller | None,
-    integral: tuple[int, ...],
-    basis_size: int | None,
-) -> tuple[Any, Any, Any]:
-    """(answer, its estimated relative error, whether that is too large) at `basis_size` or converged."""
-    if basis_size is not None:
-        return solve(given_lifting(plant, controller, integral, basis_size)).answer, np.nan, False
-    before = None
-    for rung, lifting in enumerate(_ladder(plant, controller, integral)):
-        trial = solve(lifting)
-        P, stable = known((trial.P, trial.stable))
-        error, before = _error(P, stable, lifting, before)
-        if is_traced(P):
-            # A compiled program cannot grow its arrays, so it compares two sizes.
-            if rung:
-                break
-        elif not stable and _has_unstable_root(*known((plant, controller, lifting))):
-            return trial.answer, 0.0, False
-        # Where more digits would take seconds, fewer will do.
-        elif error <= np.clip(_CONVERGED * (len(lifting.live) / 100) ** 4, _CONVERGED, _ACCEPTABLE):
-            break
-    unresolved = ~(error <= _ACCEPTABLE)
-    return trial.answer, error, unresolved & stable if is_traced(P) else unresolved
-
-
-def given_lifting(
-    plant: DelaySystem, controller: Controller | None, integral: tuple[int, ...], basis_size: int
-) -> Lifting:
-    size = checks.count("basis_size", basis_size, _LARGEST_SIZE)
-    return _affordable(lifting_for(plant, controller, size, integral))
-
-
-def largest_size(lifting: Lifting) -> int:
-    """The largest basis size that keeps this lifting within the limits, or zero if it has no history."""
-    fixed = lifting.n + len(lifting.integral)
-    if not lifting.size:
-        return 0
-    return min((LARGEST_DIMENSION - fixed) * lifting.size // (lifting.dimension - fixed), _LARGEST_SIZE)
-
-
-def _affordable(lifting: Lifting) -> Lifting:
-    if lifting.dimension > LARGEST_DIMENSION:
-        raise JaxdelayError(
-            f"The lifted state would have {lifting.dimension:,} entries (states × pieces × basis size), and "
-            f"the limit is {LARGEST_DIMENSION:,}. Pass a smaller basis_size, or use fewer states or delays."
-        )
-    return lifting
-
-
-def _ladder(
-    plant: DelaySystem, controller: Controller | None, integral: tuple[int, ...]
-) -> Iterator[Lifting]:
-    """Liftings of growing size. Each costs a compilation, so small models take long strides."""
-    unit = lifting_for(plant, controller, 1, integral, cut=True)
-    if unit.dimension > 50:
-        unit = lifting_for(plant, controller, 1, integral)
-    largest = largest_size(unit)
-    size = 16 if largest >= 80 else 8 if largest >= 16 else 4
-    if controller is not None:
-        # A smaller basis would drop part of the controller's kernels unnoticed.
-        size = max(size, min(max(controller.K1.basis.size, controller.Ku.basis.size), largest))
-    while size < largest * 0.8:
-        lifting = resized(unit, size)
-        yield lifting
-        size = 2 * size if len(lifting.live) < 300 else 3 * size // 2
-    yield _affordable(resized(unit, max(largest, 1)))
-
-
-def _error(P: Float[Array, "d d"], stable: Any, lifting: Lifting, before: Any) -> tuple[Any, Any]:
-    """P's relative error, and the block of lowest degree that the next size is compared with.
-
-    The last Legendre coefficients of P1 bound the error at once. Kinks keep them large long after the cost
-    has converged, which then shows in the change from one size to the next.
-    """
-    xp = checks.namespace(P)
-    P = xp.where(xp.asarray(stable), xp.asarray(P), np.nan)
-    degree, channel = layout(lifting)
-    size = (channel[:, None] == channel) @ abs(xp.diag(P))
-    # Scaling each channel takes out its unit. A channel that holds only rounding errors is left out.
-    scale = xp.where(size <= 1e-12 * size.max(), np.inf, size) ** -0.5
-    low = np.flatnonzero(degree <= 0)
-    last = np.flatnonzero(degree >= max(degree.max() - 1, 0))
-    tail = abs(P[: lifting.n, last] * scale[: lifting.n, None] * scale[last]).max(initial=0)
-    block = P[np.ix_(low, low)]
-    change = np.nan if before is None else abs((block - before) * scale[low, None] * scale[low]).max()
-    return xp.fmin(tail, change), block
-
-
-def live_model(
-    plant: DelaySystem, lifting: Lifting
-) -> tuple[Float[Array, "live live"], Float[Array, "live m"]]:
-    F, G = lift(plant, lifting)
-    return lifting.restrict(F), G[lifting.live]
-
-
-@jax.jit
-def closed_loop(
-    plant: DelaySystem, controller: Controller | None, lifting: Lifting
-) -> Float[Array, "live live"]:
-    F, G = live_model(plant, lifting)
-    return F if controller is None else F - G @ lifting.gain(controller)[:, lifting.live]
-
-
-def _has_unstable_root(plant: DelaySystem, controller: Controller | None, lifting: Lifting) -> bool:
-    """Whether the model has an unstable eigenvalue slow enough to be a true root and no artefact of it."""
-    roots = np.linalg.eigvals(np.asarray(closed_loop(plant, controller, lifting)))
-    roots = roots[roots.real >= -1e-12 * abs(roots).max()]
-    bases = [basis for basis in (lifting.x_basis, lifting.u_basis) if basis.size]
-    reach = min((0.75 * basis.size / basis.widths.max() for basis in bases), default=np.inf)
-    return not bases or bool((abs(roots.imag) <= reach).any())

@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from .. import checks
-from ..solver.closures import Static
+from ..compiled.closures import Static
 from .basis import Kernel, gauss
 from .history import CELLS, Rule, rule_for, state
 from .lifting import Lifting, lift

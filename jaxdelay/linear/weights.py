@@ -32,6 +32,17 @@ def integral_action(
     return states, None
 
 
+def default_integral_weight(
+    Q: Float[Array, "n n"], P: Float[Array, "d d"], integral: tuple[int, ...]
+) -> Float[Array, "integrators integrators"]:
+    """Q_ii / (4 T)² for the integral of state i, where P is the optimal value without integrators.
+
+    T = P_ii / Q_ii is how long an error in that state lasts, so integrators act a few times more slowly.
+    """
+    i = np.array(integral)
+    return jnp.diag(Q[i, i] * (Q[i, i] / (4 * P[i, i])) ** 2)
+
+
 def state_weight(
     F: Float[Array, "d d"],
     S: Float[Array, "d d"],
@@ -39,17 +50,12 @@ def state_weight(
     integral: tuple[int, ...],
     weight: Any,
 ) -> Float[Array, "d d"]:
-    """The W of the cost z'W z, for the model z' = F z + G u with S = G R⁻¹G' and the integrators last.
-
-    By default the integral of state i weighs Q_ii / (4 T)². T = P0_ii / Q_ii is how long an error in that
-    state lasts under the best law without integrators, so they act a few times more slowly, in any units.
-    """
+    """The W of the cost z'W z, for the model z' = F z + G u with S = G R⁻¹G' and the integrators last."""
     rest = len(F) - len(integral)
     W = jnp.pad(Q, (0, len(F) - len(Q)))
     if not integral:
         return W
     if weight is None:
         P, _ = riccati(F[:rest, :rest], S[:rest, :rest], W[:rest, :rest])
-        i = np.array(integral)
-        weight = jnp.diag(W[i, i] * (W[i, i] / (4 * P[i, i])) ** 2)
+        weight = default_integral_weight(W, P, integral)
     return W.at[rest:, rest:].set(weight)

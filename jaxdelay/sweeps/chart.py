@@ -11,10 +11,10 @@ from jaxtyping import Array, Float
 
 from .. import checks
 from ..analysis.roots import SIZES
-from ..analysis.search import extent, frequency_bound, search, size_for
+from ..analysis.search import frequency_bound, search, size_for
 from ..linear.controller import Controller, as_controller
 from ..linear.plant import DelaySystem
-from ..linear.resolution import largest_size, lifting_for
+from ..linear.resolution import given_lifting, largest_size, lifting_for
 from ..results import JaxdelayError
 from .axes import Grid
 from .grid import sweep
@@ -35,6 +35,7 @@ def stability_chart(function: Callable[..., Any], axes: Mapping[str, Any]) -> Sw
     grid = Grid(axes, ())
     points = grid.arguments(np.arange(grid.cells))
     plant, law = _loop(function, jax.tree.map(lambda values: values[0], points))
+    largest = largest_size(jax.eval_shape(lambda plant: given_lifting(plant, law, law.integral, 1), plant))
     block = int(np.clip(2048 // plant.n**2, 1, 256))
 
     def over(cells: np.ndarray, kernel: Any, **options: Any) -> Any:
@@ -47,7 +48,6 @@ def stability_chart(function: Callable[..., Any], axes: Mapping[str, Any]) -> Sw
     needed, read, shortest, pending = over(np.arange(grid.cells), _survey)
     checks.delays(shortest[pending].min(initial=0))
     unread = tuple(np.flatnonzero(~read.any(0)).tolist())
-    largest = largest_size(jax.eval_shape(lambda plant: lifting_for(plant, law, 1, law.integral), plant))
     abscissa = np.full(grid.cells, np.nan)
     # Most cells are settled by the quick search, each at the smallest size that will do.
     for thorough, top in (False, _LARGEST_QUICK_SIZE), (True, largest):
@@ -82,7 +82,7 @@ def _block(
 
 def _survey(plant: DelaySystem, law: Controller) -> tuple[Array, ...]:
     """A first guess at the size, whose past is read, the shortest delay, and whether the loop is finite."""
-    width, _ = extent(lifting_for(plant, law, 1, law.integral))
+    width = lifting_for(plant, law, 1, law.integral).widest
     read = jnp.concatenate([plant.Ad.any(1), law.K1.weights.any(1)]).any(0)
     finite = jnp.array([jnp.isfinite(leaf).all() for leaf in jax.tree.leaves((plant, law))]).all()
     return size_for(1j * frequency_bound(plant, law, 0.0), width), read, plant.tau.min(), finite

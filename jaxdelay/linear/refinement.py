@@ -1,0 +1,133 @@
+"""Solving on a growing basis until the answer has converged."""
+
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+from jaxtyping import Array, Bool, Float
+
+from .. import checks
+from ..results import is_traced
+from .controller import Controller
+from .lifting import Lifting
+from .model import Frame, closed_loop, modal_frame
+from .plant import DelaySystem, known
+from .resolution import given_lifting, largest_size, lifting_for
+
+_CONVERGED = 1e-10
+_ACCEPTABLE = 1e-6
+
+
+class Trial(NamedTuple):
+    """One solve at one basis size. P is the value that `answer` rests on, and is void unless `stable`."""
+
+    answer: Any
+    P: Float[Array, "d d"]
+    stable: Bool[Array, ""]
+    doubtful: Bool[Array, ""]  # whether rounding may have spoilt it
+
+
+class Refined(NamedTuple):
+    """The last trial and its lifting. The estimated relative `error` is NaN for a given basis size."""
+
+    trial: Trial
+    lifting: Lifting
+    error: Any = np.float64(np.nan)
+    unresolved: Any = False
+
+
+Solver = Callable[[Lifting, Frame | None], Trial]
+
+
+def refine(
+    solve: Solver,
+    plant: DelaySystem,
+    controller: Controller | None,
+    integral: tuple[int, ...],
+    basis_size: int | None,
+) -> Refined:
+    """`solve` at `basis_size`, or else at the size where it converges or proves the loop unstable."""
+    if basis_size is not None:
+        lifting = given_lifting(plant, controller, integral, basis_size)
+        return Refined(_attempt(solve, plant, lifting), lifting)
+    before = None
+    for rung, lifting in enumerate(_ladder(plant, controller, integral)):
+        trial = _attempt(solve, plant, lifting)
+        P, stable = known((trial.P, trial.stable))
+        error, before = _error(P, stable, lifting, before)
+        if is_traced(P):
+            # A compiled program cannot grow its arrays, so it compares two sizes.
+            if rung:
+                break
+        elif not stable and _has_unstable_root(*known((plant, controller, lifting))):
+            return Refined(trial, lifting, np.float64(0))
+        # Where more digits would take seconds, fewer will do.
+        elif error <= min(_CONVERGED * max(len(lifting.live) / 100, 1) ** 4, _ACCEPTABLE):
+            break
+    unresolved = ~(error <= _ACCEPTABLE)
+    return Refined(trial, lifting, error, unresolved & stable if is_traced(P) else unresolved)
+
+
+def _attempt(solve: Solver, plant: DelaySystem, lifting: Lifting) -> Trial:
+    """Solve, and again in better coordinates if that is called for. A compiled program cannot find those."""
+    trial = solve(lifting, None)
+    doubtful = known(trial.doubtful)
+    if is_traced(doubtful) or not doubtful or not lifting.size:
+        return trial
+    return solve(lifting, modal_frame(*known((plant, lifting))))
+
+
+def _ladder(
+    plant: DelaySystem, controller: Controller | None, integral: tuple[int, ...]
+) -> Iterator[Lifting]:
+    """Liftings of growing size. Each costs a compilation, so small models take long strides."""
+    unit = lifting_for(plant, controller, 1, integral, cut=True)
+    if unit.dimension > 50:
+        unit = given_lifting(plant, controller, integral, 1)
+    largest = largest_size(unit)
+    size = 16 if largest >= 80 else 8 if largest >= 16 else 4
+    if controller is not None:
+        # A smaller basis would drop part of the controller's kernels unnoticed.
+        size = max(size, min(max(controller.K1.basis.size, controller.Ku.basis.size), largest))
+    while size < largest * 0.8:
+        lifting = unit.resized(size)
+        yield lifting
+        size = 2 * size if len(lifting.live) < 300 else 3 * size // 2
+    yield unit.resized(largest)
+
+
+def _error(P: Float[Any, "d d"], stable: Any, lifting: Lifting, before: Any) -> tuple[Any, Any]:
+    """P's relative error, and the block of lowest degree that the next size is compared with.
+
+    The last Legendre coefficients of P1 bound the error at once. Kinks keep them large long after the cost
+    has converged, which then shows in the change from one size to the next.
+    """
+    xp = checks.namespace(P)
+    P = xp.where(stable, P, np.nan)
+    degree, channel = _degrees_and_channels(lifting)
+    size = (channel[:, None] == channel) @ abs(P.diagonal())
+    # Scaling each channel takes out its unit. A channel that holds only rounding errors is left out.
+    scale = xp.where(size <= 1e-12 * size.max(), np.inf, size) ** -0.5
+    low, last = degree <= 0, degree >= max(lifting.size - 2, 0)
+    tail = abs(P[: lifting.n, last] * scale[: lifting.n, None] * scale[last]).max(initial=0)
+    block = P[low][:, low]
+    change = np.nan if before is None else abs((block - before) * scale[low, None] * scale[low]).max()
+    return xp.fmin(tail, change), block
+
+
+def _degrees_and_channels(lifting: Lifting) -> tuple[np.ndarray, np.ndarray]:
+    """For each entry of z its Legendre degree, -1 outside the histories, and a label for its channel."""
+    degree, channel = np.full(lifting.dimension, -1), np.arange(lifting.dimension)
+    _, c, d, _ = lifting.blocks
+    for block, width in (c, lifting.n), (d, lifting.m):
+        if block.stop > block.start:
+            function, own = np.divmod(np.arange(block.stop - block.start), width)
+            degree[block], channel[block] = function % lifting.size, block.start + own
+    return degree, channel
+
+
+def _has_unstable_root(plant: DelaySystem, controller: Controller | None, lifting: Lifting) -> bool:
+    """Whether the model has an unstable eigenvalue slow enough to be a true root and no artefact of it."""
+    roots = np.linalg.eigvals(closed_loop(plant, controller, lifting))
+    roots = roots[roots.real >= -1e-12 * abs(roots).max()]
+    return not lifting.size or bool((abs(roots.imag) <= 0.75 * lifting.size / lifting.widest).any())

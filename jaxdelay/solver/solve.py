@@ -13,7 +13,7 @@ from .. import checks
 from ..compiled.buffers import padded
 from ..compiled.closures import Static
 from ..results import JaxdelayError, is_traced
-from .derivatives import Outcome, run
+from .derivatives import run
 from .limits import Limits, require_room
 from .problem import Control, Problem
 from .solution import Solution
@@ -80,28 +80,26 @@ def solve(
     require_room(len(ts), equation.x0.size, "outputs", "Ask for fewer times")
     max_steps = None if max_steps is None else checks.count("max_steps", max_steps, MOST_STEPS)
     window = None if window is None else checks.count("window", window, MOST_STEPS)
-
-    if is_traced(problem):
-        ts = jnp.asarray(ts)
-        xs, pieces, stats, result = _run_with_room(problem, max_steps, window, bool(dense))
-    else:
+    if not is_traced(problem):
         # Padded, so that other outputs and signals of a similar length need no new program.
         problem = problem._replace(equation=equation.padded(), ts=padded(ts, np.inf))
-        xs, pieces, stats, result = _run_with_room(problem, max_steps, window, bool(dense))
-        xs = jax.device_put(np.asarray(xs)[: len(ts)])
-    solution = Solution(ts, xs, stats, result, pieces, equation.history if dense else None)
+
+    limits: Limits | None = Limits.of(problem.equation, max_steps, window, bool(dense))
+    while limits:
+        xs, pieces, stats, result = run(problem, limits)
+        times, xs = _cut(ts, xs)
+        solution = Solution(times, xs, stats, result, pieces, equation.history if dense else None)
+        if is_traced(result.code):  # Under jit or vmap there is only one try.
+            break
+        if not (status := int(result.code)):
+            return solution
+        limits = limits.grown(status, int(stats["num_steps"]), more_steps=max_steps is None)
     return result.raise_if_failed(solution) if throw else solution
 
 
-def _run_with_room(problem: Problem, max_steps: int | None, window: int | None, dense: bool) -> Outcome:
-    """Try again with larger limits while that may help. Under jit or vmap there is only one try."""
-    limits: Limits | None = Limits.of(problem.equation, max_steps, window, dense)
-    while limits:
-        outcome = run(problem, limits)
-        if is_traced(outcome.result.code) or not (status := int(outcome.result.code)):
-            break
-        limits = limits.grown(status, int(outcome.stats["num_steps"]), more_steps=max_steps is None)
-    return outcome
+@jax.jit
+def _cut(ts: Array, xs: Array) -> tuple[Array, Array]:
+    return jnp.asarray(ts), xs[: len(ts)]
 
 
 def _control(rtol: Any, atol: Any, dt: Any, states: int) -> Control:
@@ -119,7 +117,8 @@ def _constant_history(history: Any) -> Any:
 def _constant_delays(tau: Any) -> Any:
     """The delays as a vector. Their values are left to the solver, which can report through `result`."""
     delays = checks.real_array("tau", tau, finite=False)
-    checks.delays(np.zeros(delays.shape))
+    if delays.ndim:
+        checks.delays(np.zeros(delays.shape))
     return delays.reshape(-1)
 
 

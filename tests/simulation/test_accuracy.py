@@ -115,9 +115,10 @@ def test_stiff_fast_and_badly_scaled_plants_match_the_exponential(A):
 def test_many_states_match_the_exponential_whether_stiff_or_not():
     rng, n = np.random.default_rng(0), 20
     modes, x0, ts = np.linalg.qr(rng.normal(size=(n, n)))[0], rng.normal(size=n), np.linspace(0, 3, 7)
-    for fastest in 3, 1e5:
+    for fastest, delayed in (3, 0), (1e5, 0), (1e5, 0.9):
         rates = np.geomspace(0.1, fastest, n)
-        plant = jd.DelaySystem(-modes * rates @ modes.T, tau=0, Ad=-np.eye(n))
+        A = -modes * rates @ modes.T
+        plant = jd.DelaySystem((1 - delayed) * A, tau=0, Ad=delayed * A - np.eye(n))
         expected = np.exp(-np.outer(ts, rates + 1)) * (x0 @ modes) @ modes.T
         assert_allclose(jd.simulate(plant, ts, x0).xs, expected, rtol=0, atol=1e-10)
 

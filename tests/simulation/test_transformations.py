@@ -2,6 +2,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import scipy.linalg
 from jax.flatten_util import ravel_pytree
 from numpy.testing import assert_allclose
 
@@ -78,6 +79,12 @@ def test_every_gradient_matches_finite_differences():
         return (data.xs**2).sum() + (data.us**2).sum()
 
     assert_allclose(ravel_pytree(jax.grad(loss)(point))[0], differences(loss, point), rtol=1e-6, atol=1e-7)
+
+
+def test_the_gradient_of_a_stiff_plant_of_several_states_matches_the_exponential():
+    A = np.triu(np.ones((5, 5))) - np.diag([2, 5, 30, 1e3, 1e4])
+    slopes = jax.grad(lambda x0: jd.simulate(jd.DelaySystem(A, tau=9), [0, 2], x0).xs[-1].sum())(np.ones(5))
+    assert_allclose(slopes, scipy.linalg.expm(2 * A).sum(0), rtol=0, atol=1e-11)
 
 
 def test_gradients_reach_what_a_function_closes_over_and_its_undeclared_jumps():

@@ -1,6 +1,7 @@
 """The linear equation of a step, y = start + response(y), where y has a column for each channel."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
@@ -8,7 +9,7 @@ import jax.numpy as jnp
 from equinox.internal import unvmap_any
 from jax import lax
 from jax.scipy.linalg import lu_factor, lu_solve
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Float
 
 from ...compiled.fusion import product
 
@@ -18,36 +19,54 @@ Map = Callable[[Series], Series]
 # Up to this many unknowns LAPACK is left out: even in a branch not taken it keeps the loop from fusing.
 FEW_UNKNOWNS = 64
 MOST_ITERATIONS = 48
-TOLERANCE = 2e-14
+# On the last change. The rounding in a stiff step may keep it from getting below the second.
+TOLERANCE, STIFF_TOLERANCE = 2e-14, 1e-11
 
 
-def fixed_point(response: Map, start: Series) -> Series:
-    """Picard's iteration costs the square of the channels, and converges unless the step is stiff.
+def fixed_point(response: Map, start: Series, near_inverse: Callable[[], Map]) -> Series:
+    """By the cheapest of three ways that converges.
 
-    A factorisation costs their cube, and always works.
+    Picard's iteration serves unless the step is stiff. Then the map from `near_inverse()` speeds it up,
+    unless a stiff term has a delay shorter than the step. Factorising the whole equation always works.
     """
 
-    def solve(apply: Map, right: Series) -> Series:
-        y, converged = _iterated(apply, right)
-        # Under vmap a branch that depends on the member would always be taken.
-        return lax.cond(unvmap_any(~converged), lambda: _factorised(apply, right), lambda: y)
+    def solve(apply: Map, right: Series, transposed: bool = False) -> Series:
+        def factorised() -> Series:
+            return _factorised(apply, right)
 
-    return lax.custom_linear_solve(lambda y: y - response(y), start, solve, solve)
+        def preconditioned() -> Series:
+            inverse = _transpose(near_inverse(), right) if transposed else near_inverse()
+            return _iterated(apply, right, inverse, STIFF_TOLERANCE, otherwise=factorised)
+
+        stiff = factorised if right.size <= FEW_UNKNOWNS else preconditioned
+        return _iterated(apply, right, lambda residual: residual, TOLERANCE, otherwise=stiff)
+
+    return lax.custom_linear_solve(lambda y: y - response(y), start, solve, partial(solve, transposed=True))
 
 
-def _iterated(apply: Map, right: Series) -> tuple[Series, Bool[Array, ""]]:
+def _iterated(
+    apply: Map, right: Series, inverse: Map, enough: float, otherwise: Callable[[], Series]
+) -> Series:
+    """Correct y by `inverse` of its residual. If the last change is above `enough`, do `otherwise`."""
+
+    def going(carry: Any) -> Array:
+        _, change, before, count = carry
+        return (change > jnp.where(change < before, TOLERANCE, enough)) & (count < MOST_ITERATIONS)
+
     def improve(carry: Any) -> Any:
-        y, _, count = carry
-        change = right - apply(y)
+        y, before, _, count = carry
+        step = inverse(right - apply(y))
         # Each channel by its own size, so that units do not matter.
-        size = jnp.maximum(jnp.abs(y), jnp.abs(right)).max(0)
-        converged = (jnp.abs(change) <= TOLERANCE * (size + 1e-15 * size.max())).all() & (
-            size.max() < jnp.inf
-        )
-        return y + change, converged, count + 1
+        size = jnp.maximum(jnp.abs(y), jnp.abs(step)).max(0)
+        return y + step, (jnp.abs(step) / (size + 1e-15 * size.max() + 1e-300)).max(), before, count + 1
 
-    first = right, jnp.bool(False), 0
-    return lax.while_loop(lambda c: ~c[1] & (c[2] < MOST_ITERATIONS), improve, first)[:2]
+    y, change, *_ = lax.while_loop(going, improve, (inverse(right), jnp.inf, jnp.inf, 0))
+    # Under vmap a branch that depends on the member would always be taken.
+    return lax.cond(unvmap_any(~(change <= enough)), otherwise, lambda: y)
+
+
+def _transpose(linear: Map, like: Series) -> Map:
+    return lambda y: jax.linear_transpose(linear, like)(y)[0]
 
 
 def _factorised(apply: Map, right: Series) -> Series:
@@ -70,10 +89,8 @@ def _by_elimination(apply: Map, like: Series) -> Map:
         columns, unused = carry
         best = jnp.where(unused, jnp.abs(columns[:, k]), -1).argmax()
         chosen, pivot = jnp.arange(size) == best, columns[best] / columns[best, k]
-        return (
-            jnp.where(chosen[:, None], pivot, columns - columns[:, k, None] * pivot),
-            unused & ~chosen,
-        ), best
+        columns = jnp.where(chosen[:, None], pivot, columns - columns[:, k, None] * pivot)
+        return (columns, unused & ~chosen), best
 
     columns = lax.map(lambda unit: jnp.append(apply(unit.reshape(like.shape)), unit), identity)
     (columns, _), order = lax.scan(eliminate, (columns, jnp.ones(size, bool)), jnp.arange(size))

@@ -15,6 +15,7 @@ from ...compiled.buffers import standard_length
 from ...results import JaxdelayError, Result, Status, is_traced
 from . import derivatives
 from .march import march
+from .past import Past
 from .problem import Problem, Size
 
 # The stored steps may take 2 GB, and the outputs 8 GB.
@@ -73,8 +74,8 @@ def _plain(problem: Problem, ts: Any, max_steps: int | None) -> tuple[Any, Resul
     return (xs, us), ending.result
 
 
-def run(problem: Problem, max_steps: int | None = None) -> tuple[Any, Ending]:
-    """The `Past` of a concrete problem."""
+def run(problem: Problem, max_steps: int | None = None) -> tuple[Past, Ending]:
+    """All steps of a concrete problem."""
     return _with_room(partial(_march, problem), problem, max_steps, outputs=0)
 
 
@@ -86,7 +87,8 @@ def _with_room(
     _, nodes, m, d = problem.loop.K.shape
     most = 1 << (MOST_NUMBERS // (size.terms * (d + m) + 2 * nodes * d + 2)).bit_length() - 1
     while needed <= most:
-        value, ending = attempt(size := size._replace(capacity=min(size.capacity, most)))
+        size = size._replace(capacity=min(size.capacity, most))
+        value, ending = attempt(size)
         code = ending.result.code
         if max_steps or is_traced(code) or int(code) != SimulationStatus.OUT_OF_STEPS:
             return value, ending
@@ -117,7 +119,7 @@ def _first_size(problem: Problem, max_steps: int | None, outputs: int) -> tuple[
 
 
 @partial(jax.jit, static_argnums=1)
-def _march(problem: Problem, size: Size) -> tuple[Any, Ending]:
+def _march(problem: Problem, size: Size) -> tuple[Past, Ending]:
     past, steps, finite = primitive.call(partial(march, size=size), problem)
     half, last = past.mesh[steps // 2], past.mesh[steps]
     result = Result.first(
@@ -128,10 +130,9 @@ def _march(problem: Problem, size: Size) -> tuple[Any, Ending]:
 
 
 @jax.jit
-def _outputs(problem: Problem, past: Any, ending: Ending, ts: Array) -> tuple[Array, Array]:
-    return jax.tree.map(
-        lambda y: jnp.where(ending.result.ok, y, np.nan), problem.outputs(past, ending.steps, ts)
-    )
+def _outputs(problem: Problem, past: Past, ending: Ending, ts: Array) -> tuple[Array, Array]:
+    outputs = problem.outputs(past, ending.steps, ts)
+    return jax.tree.map(lambda y: jnp.where(ending.result.ok, y, np.nan), outputs)
 
 
 @partial(jax.jit, static_argnums=1)
@@ -154,6 +155,7 @@ def _jvp(primals: Any, tangents: Any, *, size: Size) -> Any:
     point = derivatives.Point(varied, fixed, mesh, probed.steps)
     forward, backward = partial(derivatives.forward, size.terms), partial(derivatives.backward, size.terms)
     d_outputs = primitive.linear(forward, backward, point, tangent, outputs)
+    # A failure of either run counts.
     ending = jax.tree.map(partial(jnp.where, ending.result.ok), probed, ending)
     return (outputs, ending), (d_outputs, jax.tree.map(lambda _: None, ending))
 

@@ -8,14 +8,15 @@ import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from ...compiled.fusion import product
 from ..basis import derivative_matrix, gauss, legendre
 from .drive import Drive, widen
-from .fixed_point import fixed_point
+from .fixed_point import Map, fixed_point
 from .loop import Loop
 from .past import Past, Row
 
@@ -92,6 +93,7 @@ def _distributed(
     in_step = jnp.stack([place[0], 0 * far])[..., None] + (length / width)[..., None] * nodes
     in_window = jnp.stack([0 * far, 1 - length[1] / span])[..., None] + (length / span)[..., None] * nodes
     weighted = legendre(in_window, size) * (length[..., None] * weights)[..., None]
+    # What each term of those two steps adds to the integral.
     gains = loop.K.reshape(len(loop.K), 1, size, -1)
     overlap = product(legendre(in_step, terms).mT, product(weighted, gains))
     overlap = overlap.reshape(*index.shape, terms, loop.m, loop.d).swapaxes(-2, -3)
@@ -122,6 +124,18 @@ def _delayed(
     return past, known, own
 
 
+def _undelayed_inverse(
+    A: Float[Array, "d d"], h: Array, integrated: Bool[Array, " d"], integral: np.ndarray
+) -> Map:
+    """Solves a step of y' = A y, which is one small system for each eigenvalue of `integral`."""
+    values, vectors = np.linalg.eig(integral)
+    half = values.imag > 0  # The others are their conjugates.
+    scales = jnp.where(integrated, h * values[half, None], 1)
+    blocks = jax.lax.map(lambda scale: jnp.linalg.inv(np.eye(len(A)) - scale[:, None] * A), scales)
+    into, back = np.linalg.inv(vectors)[half], 2 * vectors[:, half]
+    return lambda right: (back @ jnp.einsum("kij,kj->ki", blocks, into @ right)).real
+
+
 def advance(loop: Loop, drive: Drive, past: Past, step: Step, kick: Any = 0.0) -> tuple[Past, Outcome]:
     """Solve one step, with `kick` added to y at its start. A step before t = 0 fits the history."""
     terms, d = past.series.shape[1], loop.d
@@ -150,13 +164,14 @@ def advance(loop: Loop, drive: Drive, past: Past, step: Step, kick: Any = 0.0) -
     integrated = running & loop.differential
 
     def solved(right: Float[Array, "terms d"]) -> Array:
+        """y from its right side, which is the derivative of x and e, and the value of u."""
         return jnp.where(integrated, h * product(integral, right), right)
 
     def response(y: Float[Array, "terms d"]) -> Array:
         return solved(running * (product(y, loop.A[0].T) + product(project[:terms], own(y))))
 
-    y = fixed_point(response, solved(known[:terms]) + np.eye(terms, 1) * integrated * start)
+    given = solved(known[:terms]) + np.eye(terms, 1) * integrated * start
+    y = fixed_point(response, given, lambda: _undelayed_inverse(loop.A[0], h, integrated, integral))
     feedback = y[:, d - loop.m :] - (0.0 if drive.smooth_input else u[:terms])
-    return past, Outcome(
-        jnp.hstack([y, feedback]), row, known[terms:] + running * product(project[terms:], own(y))
-    )
+    mismatch = known[terms:] + running * product(project[terms:], own(y))
+    return past, Outcome(jnp.hstack([y, feedback]), row, mismatch)

@@ -1,3 +1,0 @@
-"""Moved to `compiled.closures`."""
-
-from ..compiled.closures import Static as Static

@@ -130,6 +130,8 @@ class LearnReport(Report):
         report, settings = jax.device_get(self), self.settings
         given = dict(zip(CHOSEN, report.given, strict=True))
         source = {option: "as given" if flag else "from the log" for option, flag in given.items()}
+        if report.evidence[1].hold_unclear:
+            source["hold"] = "a guess, since the log does not tell: give `hold`"
         steps = f"{int(report.improvements)} improvements" if report.improvements else "solved directly"
         instrumented = report.disturbed and settings.method == "paired"
         windows = "instrumented against a disturbance" if instrumented else source["width"]

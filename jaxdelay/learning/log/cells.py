@@ -36,9 +36,12 @@ class Cells(NamedTuple):
 
     def blocks(self) -> Iterator["Cells"]:
         """Each block's margin is the start of the next."""
-        for start in range(0, len(self.stretch) - MARGIN, _BLOCK):
-            part, filled = slice(start, start + _BLOCK + MARGIN), self.filled or 0
-            yield Cells([ys[:, part] for ys in self.rows], self.stretch[part], min(filled - start, _BLOCK))
+        assert self.filled is not None
+        for start in range(0, self.filled, _BLOCK):
+            part = slice(start, start + _BLOCK + MARGIN)
+            yield Cells(
+                [ys[:, part] for ys in self.rows], self.stretch[part], min(self.filled - start, _BLOCK)
+            )
 
     def sample(self) -> "Cells":
         """Evenly spread blocks of a long log, or all of a short one, for searches that make many passes."""

@@ -98,7 +98,7 @@ def gram_of(rows: Float[Array, "rows windows"]) -> Float[Array, "rows rows"]:
 
 def over_log(program: Callable[..., T], cells: Cells, *arguments: Any) -> T:
     """`program(cells, *arguments)`, which gives one or more `Sums`, added up over a concrete log's blocks."""
-    if is_traced(cells, arguments):
+    if cells.filled is None or is_traced(arguments):
         return program(cells._replace(filled=None), *arguments)
 
     def add(total: T, more: T) -> T:

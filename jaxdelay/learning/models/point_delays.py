@@ -4,7 +4,9 @@ The lags are 0, the given delays, and one free lag. A structure says which of th
 which for the inputs, and whether the input is held.
 """
 
-from typing import NamedTuple
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -62,6 +64,7 @@ class Model(NamedTuple):
 
     regression: Regression
     lags: Float[Array, " lags"]
+    structure: Int[Array, ""]
     hold: Bool[Array, ""]
     plain: Bool[Array, ""]  # whether it has no more terms than one delay needs
     mask: Bool[Array, "lags channels"]
@@ -76,6 +79,7 @@ class Model(NamedTuple):
     # The regressors that may belong in the model, and their Gram matrix, for judging how uncertain it is.
     possible: Bool[Array, "lags channels"]
     possible_gram: Float[Array, "p p"]
+    hold_unclear: Any = False  # whether the other reading of the input does about as well
 
 
 def lag_taps(windows: Windows, lags: Float[Array, " lags"]) -> Array:
@@ -167,7 +171,7 @@ def assess(record: Record, sums: Moments, lags: Array, structure: Array) -> Mode
     # Two lags that all but coincide would make a derivative too, out of large terms that cancel.
     close = jnp.abs(lags[1:-1] - lags[-1]) * record.rates.max() < 0.4
     sound &= ~(close[:, None] & mask[1:-1] & mask[-1]).any()
-    kind, counts = (hold, jnp.asarray(_PLAIN)[structure]), (sums.windows, sums.independent)
+    kind, counts = (structure, hold, jnp.asarray(_PLAIN)[structure]), (sums.windows, sums.independent)
     return Model(
         fit, lags, *kind, mask, sums.mean, score, sound, variance, bias, fits, *counts, mask, fit.gram
     )
@@ -184,6 +188,34 @@ def _differencing(record: Record, sums: Moments, fit: Regression, lags: Array) -
     Ad = fit.theta[..., :n]
     share = (jnp.einsum("ika,kab,ikb->ki", Ad, difference, Ad) / fit.signal).max(1)
     return jnp.sqrt(jnp.maximum(share, 1e-30)) * (lags**2 * jnp.mean(record.rates**2) < 1)
+
+
+def models_at(cells: Cells, record: Record, windows: Windows, lags: Array) -> Callable[[Array], Model]:
+    """From a structure to its model at these lags."""
+    return functools.partial(assess, record, lag_sums(cells, windows, lags).moments(record), lags)
+
+
+@jax.custom_jvp
+def following(cells: Cells, record: Record, windows: Windows, lags: Array, model: Model) -> Model:
+    """`model`, which is fitted already, with the derivatives that its least squares imply."""
+    return model
+
+
+@following.defjvp
+def _following_jvp(primals: Any, tangents: Any) -> Any:
+    model = primals[-1]
+    free = model.mask[-1].any() & (model.lags[-1] < 1)
+
+    def refit(cells: Cells, record: Record, windows: Windows, lags: Array) -> Model:
+        # At the best free lag a Gauss-Newton step is zero, but the derivatives of a few add up to the lag's.
+        def step(lags: Array, _: None) -> tuple[Array, Model]:
+            fitted = models_at(cells, record, windows, lags)(model.structure)
+            return lags.at[-1].add(free * lag_step(fitted.regression)), fitted
+
+        _, steps = jax.lax.scan(step, jnp.asarray(lags).at[-1].set(model.lags[-1]), length=4)
+        return jax.tree.map(lambda leaf: leaf[-1], steps)
+
+    return model, jax.jvp(refit, primals[:-1], tangents[:-1])[1]
 
 
 def best_model(record: Record, sums: Moments, lags: Array, allowed: Bool[Array, " structures"]) -> Model:
@@ -204,7 +236,9 @@ def best_model(record: Record, sums: Moments, lags: Array, allowed: Bool[Array, 
     rivals &= (scores - charge < model.score + 15) & (record.rates.max() > 0.25)
     possible = model.mask | (masks & rivals[:, None, None]).any(0)
     gram = sums.reading(model.hold, record.n).gram[: possible.size, : possible.size]
-    return model._replace(possible=possible, possible_gram=masked(gram, possible.reshape(-1), _RIDGE))
+    unclear = (allowed[order] & (jnp.asarray(HELD)[order] != model.hold) & (scores < model.score + 6)).any()
+    gram = masked(gram, possible.reshape(-1), _RIDGE)
+    return model._replace(possible=possible, possible_gram=gram, hold_unclear=unclear)
 
 
 def best_of(scores: Float[Array, " models"], allowed: Bool[Array, " models"]) -> Int[Array, ""]:

@@ -1,5 +1,6 @@
 """What kind of log this is: which delays it shows, whether its input is held, and whether it is disturbed."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -9,6 +10,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float
 
 from ... import checks
+from ...results import is_traced
 from ...trajectory import Trajectory
 from ..log.cells import Cells
 from ..log.moments import Sums, over_log
@@ -16,7 +18,7 @@ from ..log.record import Record
 from ..log.windows import Windows
 from ..staging import either
 from .lag_search import search_lag
-from .point_delays import HELD, NOW, SEARCHED, STRUCTURES, Model, best_model, lag_sums
+from .point_delays import HELD, NOW, SEARCHED, STRUCTURES, Model, best_model, following, lag_sums
 from .residuals import Inputs, high_band, high_band_sums, slow_misfit, slow_sums
 
 
@@ -55,11 +57,28 @@ def survey(
     """Survey a log with these delays, in spans. `search` is "always", "never" or "if needed"."""
     lags = checks.namespace(given).concatenate([np.zeros(1), given, np.ones(1)])
     without_feedback = record.steps if open_loop is None else np.bool_(open_loop)
-    quiet, short = Windows.quiet(record), Windows.instrumented(record, without_feedback)
+    choose = functools.partial(_choose, allowed=allowed, instruments=instruments, search=search)
+    if not is_traced(cells, record, lags):
+        return choose(cells, record, lags, without_feedback)
+    # The choices have no derivative, so a gradient need only go through the model that wins.
+    found = choose(*jax.lax.stop_gradient((cells, record, lags, without_feedback)))
+    model = either(
+        found.disturbed,
+        lambda: following(cells, record, Windows.instrumented(record, found.open_loop), lags, found.model),
+        lambda: following(cells, record, Windows.quiet(record), lags, found.model),
+    )
+    return found._replace(model=model)
+
+
+def _choose(
+    cells: Cells, record: Record, lags: Array, open_loop: Any, allowed: Any, instruments: bool, search: str
+) -> Survey:
+    """Fit in quiet windows, and again with instruments if that shows a disturbance."""
+    quiet, short = Windows.quiet(record), Windows.instrumented(record, open_loop)
 
     def quiet_fit(lags: Array, allowed: Array) -> Survey:
         sums = over_log(_quiet_sums, cells, quiet, lags, record.duration)
-        return _quiet_fit(record, sums, lags, allowed, without_feedback, np.bool_(instruments))
+        return _quiet_fit(record, sums, lags, allowed, open_loop, np.bool_(instruments))
 
     def instrumented_fit(lags: Array, allowed: Array) -> Survey:
         return _instrumented_fit(record, over_log(lag_sums, cells, short, lags), lags, allowed, found)

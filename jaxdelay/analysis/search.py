@@ -15,7 +15,7 @@ from ..linear.matrix_equations import one_at_a_time
 from ..linear.model import closed_loop
 from ..linear.plant import DelaySystem
 from ..results import is_traced
-from .characteristic import blocks, log_slopes, polish
+from .characteristic import blocks, laplace, log_slopes, polish
 
 # Further left than this, in units of one over the longest lag, exp(-s tau) swamps double precision.
 DEPTH = 25.0
@@ -157,6 +157,16 @@ def frequency_bound(plant: DelaySystem, law: Controller, edge: Any) -> Float[Arr
     return jnp.nan_to_num(power.max() ** (1 / 12), nan=np.inf, posinf=np.inf)
 
 
+def _frozen(plant: DelaySystem, law: Controller, s: Complex[Array, ""]) -> Complex[Array, "k k"]:
+    """The loop's matrix with its delayed terms evaluated at s. A root s is one of its eigenvalues."""
+    A, B, K = blocks(plant, law, s)
+    if not law.Ku.basis.size:
+        return A - B @ K
+    # The integral of past inputs is a state too, whose rate cancels much of a predictor's delayed input.
+    rate = s * laplace(law.Ku, s)
+    return jnp.block([[A - B @ K, -B], [-rate @ K, -rate]])
+
+
 def _sampled_size(plant: DelaySystem, law: Controller, starts: Starts, edge: Any) -> Float[Array, ""]:
     """The size that resolves every frequency at which a root could cross Re s = edge.
 
@@ -164,12 +174,11 @@ def _sampled_size(plant: DelaySystem, law: Controller, starts: Starts, edge: Any
     reach those terms turn quickly, so their phases are sampled, with a margin for the gaps between samples.
     """
     _, _, poles, size, width, span = starts
-    samples = np.arange(6 if len(plant.tau) == 1 and not law.K1.basis.size else 24)
+    samples = np.arange(6 if len(plant.tau) == 1 and not (law.K1.basis.size or law.Ku.basis.size) else 24)
     turns = jnp.ceil(size * span / (np.pi * width)) + samples * 7 % len(samples)
     omega = np.pi * (2 * turns + (samples + 0.5) / len(samples)) / span
-    # A predictor cancels the delayed input, which grows without bound leftwards. Freezing cannot see that.
+    # The delayed input grows without bound leftwards. A predictor cancels it all, but not once frozen.
     line = jnp.maximum(edge, -1 / span) if law.Ku.basis.size else edge
-    A, B, K = jax.vmap(blocks, (None, None, 0))(plant, law, line + 1j * omega)
-    frozen = jnp.append(jax.vmap(_traced_eigenvalues)(A - B @ K), poles)
+    frozen = jnp.append(jax.vmap(lambda s: _eigenvalues(_frozen(plant, law, s)))(line + 1j * omega), poles)
     margin = 0.25 * abs(frozen[:, None] - poles).min(1)
     return size_for(edge + 1j * jnp.where(frozen.real + margin >= edge, abs(frozen.imag), 0).max(), width)

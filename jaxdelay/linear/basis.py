@@ -1,5 +1,6 @@
 """Orthonormal Legendre functions on the pieces of a history, and kernels expanded in them."""
 
+import dataclasses
 import functools
 from typing import Any
 
@@ -42,7 +43,10 @@ def gauss(count: int) -> tuple[Float[np.ndarray, " count"], Float[np.ndarray, " 
     return (nodes + 1) / 2, weights / 2
 
 
-class Legendre(eqx.Module):
+# Every call makes a few of these, and an equinox module takes ten times as long to make.
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class Legendre:
     """`size` functions of θ on each piece -ends[k] <= θ <= -ends[k-1], the most recent piece first.
 
     `ends` are positive lags in increasing order. Function `k * size + a` has degree a on piece k and is zero
@@ -50,7 +54,7 @@ class Legendre(eqx.Module):
     """
 
     ends: Float[Any, " pieces"]
-    size: int = eqx.field(static=True)
+    size: int = dataclasses.field(metadata={"static": True})
 
     @classmethod
     @functools.cache

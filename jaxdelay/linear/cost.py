@@ -84,7 +84,7 @@ def _refined(name: str, solve: Any, plant: DelaySystem, controller: Any, Q: Any,
     require_liftable(plant)
     law = as_controller(controller, plant)
     solve = functools.partial(solve, plant, law, *checks.weights(Q, R, plant.n, plant.m))
-    trial, _, _, unresolved = refine(solve, plant, law, law.integral, size)
+    trial, _, unresolved = refine(solve, plant, law, law.integral, size)
     return Result(unresolved * 1, CostStatus).raise_if_failed(trial)
 
 

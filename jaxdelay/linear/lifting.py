@@ -1,9 +1,9 @@
 """The lifted state z, in which value functionals are quadratic forms and controllers are gains."""
 
+import dataclasses
 import functools
 from typing import Any
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -18,7 +18,9 @@ from .plant import DelaySystem
 SAME_LAG = 2e-6
 
 
-class Lifting(eqx.Module):
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class Lifting:
     """The layout z = [x; c; d; e].
 
     c[a] = ∫ φ_a(θ) x(t+θ) dθ over `x_basis`, d likewise for u over `u_basis` (each function's channels lie
@@ -28,12 +30,12 @@ class Lifting(eqx.Module):
 
     x_basis: Legendre
     u_basis: Legendre
-    n: int = eqx.field(static=True)
-    m: int = eqx.field(static=True)
-    integral: tuple[int, ...] = eqx.field(static=True, default=())
-    unread: tuple[int, ...] = eqx.field(static=True, default=())
+    n: int = dataclasses.field(metadata={"static": True})
+    m: int = dataclasses.field(metadata={"static": True})
+    integral: tuple[int, ...] = dataclasses.field(metadata={"static": True}, default=())
+    unread: tuple[int, ...] = dataclasses.field(metadata={"static": True}, default=())
 
-    @property
+    @functools.cached_property
     def blocks(self) -> tuple[slice, slice, slice, slice]:
         """Where x, c, d and e lie in z."""
         c = self.n * (1 + self.x_basis.dimension)
@@ -60,7 +62,7 @@ class Lifting(eqx.Module):
         widths = [basis.widths for basis in (self.x_basis, self.u_basis) if basis.size]
         return checks.namespace(widths).concatenate([np.zeros(1), *widths]).max()
 
-    @property
+    @functools.cached_property
     def live(self) -> np.ndarray:
         """The indices of z without the unread histories."""
         live = np.ones(self.dimension, bool)

@@ -1,6 +1,7 @@
 """The optimal controller of a known plant."""
 
 import functools
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -9,7 +10,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from .. import checks
-from ..results import Result, Status, is_traced
+from ..results import Result, Status
 from .controller import Controller, as_controller
 from .design import Design, Iterates, Report
 from .iteration import Gain, Iteration, iterate
@@ -32,7 +33,8 @@ class LqrStatus(Status):
         1,
         "The plant cannot be stabilised, or no stabilising law is optimal: an unstable mode is out of the "
         "inputs' reach, or Q does not weigh a mode on the imaginary axis. Check B, Bd and `integral`, or "
-        "weigh every state.",
+        "weigh every state. A mode that grows by over 1e9 during a delay (1e3 under jit) is also beyond "
+        "double precision.",
     )
     UNSTABLE_INITIAL = (
         2,
@@ -111,19 +113,13 @@ def lqr(
     integral, weight = integral_action(integral, integral_weight, Q, plant.m)
     first = None if initial is None else as_controller(initial, plant)
     solve = functools.partial(_solve, plant, Q, R, weight, first)
-    trial, lifting, error, unresolved = refine(solve, plant, first, integral, basis_size)
-    controller, K, gains, values, count, improvements, result = trial.answer
-    if is_traced(unresolved) or unresolved:
-        result = Result(jnp.where(unresolved, int(LqrStatus.UNRESOLVED), result.code), LqrStatus)
-    pieces = max(lifting.x_basis.pieces, lifting.u_basis.pieces)
-    design = Design(
-        controller,
-        ModelValue(trial.P, lifting, plant.x_op, plant, K, R),
-        ModelIterates(gains, values, count, lifting, plant.x_op, plant.u_op, plant, R),
-        result,
-        LqrReport(*np.array([lifting.size, pieces, len(lifting.live)]), error, improvements),
-    )
-    return result.raise_if_failed(design) if throw else design
+    trial, error, unresolved = refine(solve, plant, first, integral, basis_size)
+    design = trial.answer
+    if basis_size is None:
+        xp = checks.namespace(unresolved, design.result)
+        code = xp.where(unresolved, int(LqrStatus.UNRESOLVED), design.result.code)
+        design = replace(design, result=Result(code, LqrStatus), report=replace(design.report, error=error))
+    return design.result.raise_if_failed(design) if throw else design
 
 
 @jax.jit
@@ -142,10 +138,17 @@ def _solve(
         K, P, run, result = _direct(*problem)
     else:
         K, P, run, result = _iterated(*problem, model.from_z(lifting.gain(first)))
-    K = model.to_z(K)
-    controller = lifting.controller(K, x_op=plant.x_op, u_op=plant.u_op, plant=plant)
-    answer = controller, K, model.to_z(run.K), model.value_on_z(run.P), run.length, run.length - 1, result
-    return Trial(answer, model.value_on_z(P), run.evaluated, ~result.ok | model.cancels(P))
+    doubtful = ~result.ok | model.cancels(P)
+    K, P, point = model.to_z(K), model.value_on_z(P), (plant.x_op, plant.u_op)
+    pieces = max(lifting.x_basis.pieces, lifting.u_basis.pieces)
+    design = Design(
+        lifting.controller(K, x_op=plant.x_op, u_op=plant.u_op, plant=plant),
+        ModelValue(P, lifting, plant.x_op, plant, K, R),
+        ModelIterates(model.to_z(run.K), model.value_on_z(run.P), run.length, lifting, *point, plant, R),
+        result,
+        LqrReport(*map(jnp.asarray, (lifting.size, pieces, len(model.F), np.nan, run.length - 1))),
+    )
+    return Trial(design, P, run.evaluated, doubtful)
 
 
 def _direct(

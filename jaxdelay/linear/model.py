@@ -61,7 +61,8 @@ class Model(NamedTuple):
     def weight(self, Q: Float[Array, "n n"]) -> Square:
         """The W for which ξ'W ξ is x'Q x."""
         states = self.from_z(jnp.eye(len(Q), self.lifting.dimension))
-        return states.T @ Q @ states
+        W = states.T @ Q @ states
+        return W if self.frame is None else _without_noise(W, 1e-14)
 
     def weight_with_integrators(self, Q: Float[Array, "n n"], R: Float[Array, "m m"], given: Any) -> Square:
         """`weight`, with the `given` weight on the integrators, or their default for None."""
@@ -97,7 +98,7 @@ class Model(NamedTuple):
 
 
 def _without_noise(matrix: Array, share: float, axis: int | None = None) -> Array:
-    """Zeros where a change of frame left rounding errors, which would pass for a slow pole or a weak reach."""
+    """Zeros where a change of frame left rounding errors, which would pass for a slow pole or a weak gain."""
     noise = abs(matrix) <= share * abs(matrix).max(axis, initial=0)
     return matrix - jax.lax.stop_gradient(noise * matrix)
 

@@ -81,9 +81,9 @@ def on_host(tree: Any) -> Any:
 
 def known(tree: Any) -> Any:
     """`tree` without its derivatives, which leaves values on the host under `grad` though not under `jit`."""
-    if is_traced(tree):
-        tree = jax.tree.map(lambda leaf: jax.lax.stop_gradient(leaf) if is_traced(leaf) else leaf, tree)
-    return on_host(tree)
+    if not any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(tree)):
+        return tree
+    return on_host(jax.tree.map(lambda leaf: jax.lax.stop_gradient(leaf) if is_traced(leaf) else leaf, tree))
 
 
 def _inputs(name: str, matrix: Any, rows: int) -> int:

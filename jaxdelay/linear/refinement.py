@@ -28,11 +28,10 @@ class Trial(NamedTuple):
 
 
 class Refined(NamedTuple):
-    """The last trial and its lifting. The estimated relative `error` is NaN for a given basis size."""
+    """The last trial. Its estimated relative `error` is NaN for a given basis size."""
 
     trial: Trial
-    lifting: Lifting
-    error: Any = np.float64(np.nan)
+    error: Any = np.nan
     unresolved: Any = False
 
 
@@ -48,8 +47,7 @@ def refine(
 ) -> Refined:
     """`solve` at `basis_size`, or else at the size where it converges or proves the loop unstable."""
     if basis_size is not None:
-        lifting = given_lifting(plant, controller, integral, basis_size)
-        return Refined(_attempt(solve, plant, lifting), lifting)
+        return Refined(_attempt(solve, plant, given_lifting(plant, controller, integral, basis_size)))
     before = None
     for rung, lifting in enumerate(_ladder(plant, controller, integral)):
         trial = _attempt(solve, plant, lifting)
@@ -60,12 +58,12 @@ def refine(
             if rung:
                 break
         elif not stable and _has_unstable_root(*known((plant, controller, lifting))):
-            return Refined(trial, lifting, np.float64(0))
+            return Refined(trial, np.float64(0))
         # Where more digits would take seconds, fewer will do.
         elif error <= min(_CONVERGED * max(len(lifting.live) / 100, 1) ** 4, _ACCEPTABLE):
             break
     unresolved = ~(error <= _ACCEPTABLE)
-    return Refined(trial, lifting, error, unresolved & stable if is_traced(P) else unresolved)
+    return Refined(trial, error, unresolved & stable if is_traced(P) else unresolved)
 
 
 def _attempt(solve: Solver, plant: DelaySystem, lifting: Lifting) -> Trial:
@@ -97,7 +95,7 @@ def _ladder(
 
 
 def _error(P: Float[Any, "d d"], stable: Any, lifting: Lifting, before: Any) -> tuple[Any, Any]:
-    """P's relative error, and the block of lowest degree that the next size is compared with.
+    """P's relative error, and the block that the next size is compared with: P0 and P1's mean on each piece.
 
     The last Legendre coefficients of P1 bound the error at once. Kinks keep them large long after the cost
     has converged, which then shows in the change from one size to the next.
@@ -108,11 +106,11 @@ def _error(P: Float[Any, "d d"], stable: Any, lifting: Lifting, before: Any) -> 
     size = (channel[:, None] == channel) @ abs(P.diagonal())
     # Scaling each channel takes out its unit. A channel that holds only rounding errors is left out.
     scale = xp.where(size <= 1e-12 * size.max(), np.inf, size) ** -0.5
-    low, last = degree <= 0, degree >= max(lifting.size - 2, 0)
-    tail = abs(P[: lifting.n, last] * scale[: lifting.n, None] * scale[last]).max(initial=0)
-    block = P[low][:, low]
-    change = np.nan if before is None else abs((block - before) * scale[low, None] * scale[low]).max()
-    return xp.fmin(tail, change), block
+    low, last, n = degree <= 0, degree >= max(lifting.size - 2, 0), lifting.n
+    units = scale[:n, None] * scale
+    tail = abs(P[:n] * units)[:, last].max(initial=0)
+    change = np.nan if before is None else abs((P[:n, low] - before) * units[:, low]).max()
+    return xp.fmin(tail, change), P[:n, low]
 
 
 def _degrees_and_channels(lifting: Lifting) -> tuple[np.ndarray, np.ndarray]:

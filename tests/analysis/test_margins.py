@@ -109,3 +109,12 @@ def test_frequency_responses_are_exact_at_any_frequency():
     np.testing.assert_allclose(
         jd.frequency_response(plant, omega, controller)[..., 0], G / (1 + L), rtol=1e-10
     )
+
+
+@pytest.mark.parametrize("shape", [(), (0,), (3, 400)])
+def test_a_predictors_response_is_that_without_delay_at_frequencies_of_any_shape(shape):
+    plant, omega = dead_time(1, 0.5), np.random.default_rng(0).uniform(0, 30, shape)
+    response = jd.frequency_response(plant, omega, jd.lqr(plant, 1, 1).controller)
+    np.testing.assert_allclose(
+        response[..., 0, 0], np.exp(-0.5j * omega) / (1j * omega + np.sqrt(2)), rtol=1e-9
+    )

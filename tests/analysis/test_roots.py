@@ -84,6 +84,13 @@ def test_a_predictor_leaves_only_the_pole_of_the_loop_without_delay():
     )
 
 
+def test_a_predictor_of_fast_growth_is_found_stable():
+    plant = jd.DelaySystem(5, tau=1, Bd=1)
+    assert jd.spectral_abscissa(plant, jd.lqr(plant, 1, 1).controller) == pytest.approx(
+        -np.sqrt(26), rel=1e-7
+    )
+
+
 def test_the_least_effort_controller_mirrors_the_unstable_roots():
     plant = jd.examples.chatter().plant
     exact = jd.roots(plant)
@@ -97,6 +104,30 @@ def test_roots_compile_and_batch():
     batch = jax.jit(jax.vmap(lambda k: jd.roots(jd.DelaySystem(0, tau=1, Bd=1), k, count=4)))(gains)
     for k, roots in zip(gains, np.asarray(batch), strict=True):
         assert_rightmost(roots, lambert(0, -k, 1))
+
+
+def test_the_roots_of_a_fixed_plant_are_a_constant_inside_jit():
+    shifted = jax.jit(lambda shift: shift + jd.roots(jd.DelaySystem(0, tau=1, Ad=-1)))(0.0)
+    assert_rightmost(np.asarray(shifted), lambert(0, -1, 1))
+
+
+@pytest.mark.parametrize(
+    ("call", "limit"),
+    [
+        (lambda: jd.roots(lobes(1, 1), count=251), "250"),
+        (lambda: jd.roots(lobes(1, 1), basis_size=513), "512"),
+        (lambda: jd.roots(jd.DelaySystem(-1, tau=np.arange(1e5), Ad=np.ones(100_000))), "1,600"),
+        (lambda: jd.stability_chart(lobes, {"tau": np.arange(1e4), "w": np.arange(1e4)}), "10,000,000"),
+        (lambda: jd.stability_chart(lambda a: jd.DelaySystem(a * np.eye(900), tau=1), {"a": [1]}), "1,600"),
+        (
+            lambda: jd.frequency_response(jd.DelaySystem(np.eye(99), np.eye(99), tau=1), np.ones(10**5)),
+            "100,000,000",
+        ),
+    ],
+)
+def test_too_large_a_request_is_refused_with_the_limit(call, limit):
+    with pytest.raises(jd.JaxdelayError, match=limit):
+        call()
 
 
 def lobes(tau, w):

@@ -7,7 +7,6 @@ import scipy.linalg
 
 import jaxdelay as jd
 from jaxdelay.examples import chatter, cutting, turning
-from jaxdelay.linear.cost import excess
 from tests.reference import PLANTS, reference
 
 ONES = np.ones(2)
@@ -94,6 +93,41 @@ def test_unstable_modes_that_q_does_not_see_are_mirrored():
     assert not np.any(jd.lqr(cutting().plant, 0, 1).controller.K0)
 
 
+TURN = np.array([[0.6, 0.8], [-0.8, 0.6]])
+
+
+@pytest.mark.parametrize(
+    ("A", "B", "tau", "R"),
+    [
+        (TURN @ np.diag([10, -1]) @ TURN.T, [1, 0.3], 1, 1),
+        (TURN @ np.diag([8, -1]) @ TURN.T, [1, 0.3], 2, 1),
+        ([[0, 1], [0, 0]], [0, 1], 600, 1),
+        ([[-1, 1], [1, -0.5]], [0.3, 1], 1, 1e-9),
+        ([[-1, 1], [0, -1e5]], [0, 1e5], 1, 1),
+    ],
+    ids=["unstable", "more unstable", "long delay", "cheap control", "fast actuator"],
+)
+def test_behind_an_input_delay_the_optimum_is_the_predictor(A, B, tau, R):
+    A, B, theta = np.array(A, float), np.array(B)[:, None], -tau * np.array([0.01, 0.3, 0.9])
+    gain = B.T @ scipy.linalg.solve_continuous_are(A, B, np.eye(2), R) / R
+    controller = jd.lqr(jd.DelaySystem(A, tau=tau, Bd=B), 1, R).controller
+    close(controller.K0, gain @ scipy.linalg.expm(A * tau), 7)
+    close(controller.Ku(theta), [gain @ scipy.linalg.expm(-A * t) @ B for t in theta], 7)
+
+
+def test_a_predictor_of_fast_growth_has_its_cost():
+    plant, growth = jd.DelaySystem(12, tau=1, Bd=1), np.exp(24)
+    cost = jd.cost(plant, jd.lqr(plant, 1, 1).controller, 1, 1, 1.0)
+    close(cost, (growth - 1) / 24 + (12 + np.sqrt(145)) * growth, 7)
+
+
+@pytest.mark.parametrize(("rate", "reach", "weight"), [(1, 0, 1), (0, 0, 1), (0, 1, 0)])
+def test_a_change_of_frame_does_not_turn_rounding_into_a_solution(rate, reach, weight):
+    plant = jd.DelaySystem(TURN @ np.diag([rate, -1]) @ TURN.T, tau=1, Bd=TURN @ [reach, 1])
+    design = jd.lqr(plant, TURN @ np.diag([weight, 1]) @ TURN.T, 1, throw=False)
+    assert design.result.name == "NOT_STABILISABLE"
+
+
 def test_a_tiny_delay_gives_the_ordinary_riccati_gain():
     plant = turning(8.0, 1e-10)
     P = scipy.linalg.solve_continuous_are(plant.A + plant.Ad[0], plant.B, np.eye(2), 1)
@@ -103,7 +137,7 @@ def test_a_tiny_delay_gives_the_ordinary_riccati_gain():
 def test_the_basis_grows_with_the_delay():
     design = jd.lqr(turning(8.0, 9.0), 100, 1)
     assert design.report.basis_size > 16 and "refined" in str(design.report)
-    assert excess(turning(8.0, 9.0), design.controller, 100, 1).constant < 1e-14
+    assert jd.excess(turning(8.0, 9.0), design.controller, 100, 1).constant < 1e-14
 
 
 def test_the_controller_carries_its_plant_and_operating_point():
@@ -123,7 +157,7 @@ def test_integral_action_equals_lqr_of_the_plant_with_an_integrator():
     A[2, 0] = 1
     longer = jd.lqr(jd.DelaySystem(A, [0, 0.5, 0], tau=1.3, Ad=Ad), [100, 100, weight], R).controller
     close(np.hstack([controller.K0, controller.Ki]), longer.K0, 9)
-    assert 0 < excess(plant, controller, Q, R, basis_size=16).kick < 0.02
+    assert 0 < jd.excess(plant, controller, Q, R, basis_size=16).kick < 0.02
 
 
 def test_an_integrators_weight_sets_its_gain():
@@ -164,6 +198,8 @@ def test_too_coarse_a_compiled_answer_is_a_failure():
         ({"R": 0}, "R must be positive definite"),
         ({"basis_size": 0}, "basis_size"),
         ({"plant": jd.examples.platoon(50).plant, "basis_size": 100}, "limit"),
+        ({"plant": jd.DelaySystem(-np.eye(1601), tau=1)}, "limit .* is 1,600"),
+        ({"plant": jd.DelaySystem(-1, tau=np.arange(1e5), Ad=np.ones(100_000))}, "limit .* is 1,600"),
         ({"integral": [0, 1]}, "at most 1"),
         ({"integral": [2]}, "integral"),
         ({"integral": [0], "Q": [0, 1]}, "integral_weight"),

@@ -42,12 +42,13 @@ def test_a_mode_out_of_reach_has_no_solution(rate, turn):
     assert not lyapunov(F, np.eye(2))[1]
 
 
-def test_a_negative_s_tests_the_peak_gain():
-    F, peak = np.array([[0, 1], [-1, -0.2]]), 1 / (0.2 * np.sqrt(0.99))
-    verdicts = [
-        riccati(F, -np.diag([0, 1 / bound**2]), np.diag([1.0, 0]))[1] for bound in (1.01 * peak, 0.99 * peak)
-    ]
-    assert verdicts == [True, False]
+def test_cheap_control_keeps_its_digits():
+    rng = np.random.default_rng(3)
+    F, G, R = rng.normal(size=(5, 5)), rng.normal(size=(5, 2)), 1e-9 * np.eye(2)
+    _, P, ok = jax.jit(matrix_equations.optimum)(F, G, np.eye(5), R)
+    expected = scipy.linalg.solve_continuous_are(F, G, np.eye(5), R)
+    assert ok
+    np.testing.assert_allclose(P, expected, atol=1e-9 * abs(expected).max())
 
 
 def test_a_padded_model_has_the_response_of_the_smaller_one():
@@ -63,7 +64,7 @@ def test_a_padded_model_has_the_response_of_the_smaller_one():
 
 def test_a_delay_inside_a_piece_is_read_off_its_series():
     lifting = lifting_for(jd.DelaySystem(-1, 1, tau=1.0, Ad=1), None, 14, ())
-    F, G = jax.jit(lift)(jd.DelaySystem(-1, 1, tau=0.37, Ad=0.5), lifting)
+    F, G = lift(jd.DelaySystem(-1, 1, tau=0.37, Ad=0.5), lifting)
     assert np.linalg.solve(2j * np.eye(15) - F, G)[0, 0] == pytest.approx(
         1 / (2j + 1 - 0.5 * np.exp(-0.74j)), rel=1e-10
     )

@@ -24,7 +24,7 @@ _TRIVIAL = {"add_any", "empty2", "platform_index", "unvmap_any", "unvmap_max"}
 _RUNTIME = ("sort", "top_k", "approx", "fft", "conv_", "rng", "select_and", "ragged", "all_", "axis_")
 _LIBRARY_IF_LARGE = ("dot_general", "reduce", "cum", "arg")
 _LARGE = 4096
-_WRITTEN_OUT = 256
+_SMALL_MATRIX = 256
 
 
 def fused(function: Callable[..., Any], *arguments: Any) -> Any:
@@ -48,16 +48,19 @@ def fused(function: Callable[..., Any], *arguments: Any) -> Any:
 
 
 def product(a: Array | np.ndarray, b: Array) -> Array:
-    """`a @ b`. Where `b` is small it is written out, so that it does not keep a loop from being fused."""
-    if math.prod(b.shape[-2:]) > _WRITTEN_OUT:
+    """`a @ b`. A small one is written out, so that it does not keep a loop from being fused."""
+    left, right = a[..., None], b[..., None, :, :]
+    *rows, _, columns = shape = np.broadcast_shapes(left.shape, right.shape)
+    if math.prod(b.shape[-2:]) > _SMALL_MATRIX or math.prod(shape) > 8 * _LARGE:
         return a @ b
-    a, b = a[..., None], b[..., None, :, :]
-    *rows, _, columns = shape = np.broadcast_shapes(a.shape, b.shape)
     if math.prod(shape) < _LARGE:
-        return (a * b).sum(-2)
-    pairs = jnp.moveaxis(a, -2, 0), jnp.moveaxis(b, -2, 0)
+        return (left * right).sum(-2)
+
+    def add(total: Array, pair: tuple[Array, Array]) -> tuple[Array, None]:
+        return total + pair[0] * pair[1], None
+
     return lax.scan(
-        lambda total, pair: (total + pair[0] * pair[1], None), jnp.zeros((*rows, columns)), pairs
+        add, jnp.zeros((*rows, columns)), (jnp.moveaxis(left, -2, 0), jnp.moveaxis(right, -2, 0))
     )[0]
 
 

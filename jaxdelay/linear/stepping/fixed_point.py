@@ -51,7 +51,8 @@ def _iterated(
 
     def going(carry: Any) -> Array:
         _, change, before, count = carry
-        return (change > jnp.where(change < before, TOLERANCE, enough)) & (count < MOST_ITERATIONS)
+        most = jnp.where(change < 0.5, MOST_ITERATIONS, MOST_ITERATIONS // 3)  # Sooner if it diverges.
+        return (change > jnp.where(change < before, TOLERANCE, enough)) & (count < most)
 
     def improve(carry: Any) -> Any:
         y, before, _, count = carry

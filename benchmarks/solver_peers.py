@@ -1,11 +1,12 @@
 """The benchmark problems for `solve`, and the same problems in other Python solvers.
 
-Each solver is a function from a problem to a list of (setting, run), where `run()` gives the outputs.
+Each solver is a function that compiles a problem and returns `run`, where `run(*setting)` gives the outputs.
 The peers come with the optional dependency group `peers`, which needs Python 3.12 and a C compiler.
 """
 
 import contextlib
-import itertools
+import functools
+import importlib.util
 import tempfile
 import warnings
 from collections.abc import Callable
@@ -15,8 +16,6 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxdelay as jd
-
-TOLERANCES = 10 ** -np.arange(4, 12.1, 0.25)
 
 
 class Problem(NamedTuple):
@@ -53,34 +52,44 @@ def ring_on_arrays(x, z, beta):
     return beta * z[0] / (1 + z[0] ** 10) - 0.1 * x + 0.05 * (before - x)
 
 
+def ring_of(states):
+    history = np.linspace(0.5, 1.3, states)
+    return Problem(ring, history, np.linspace(0, 300, 300), [17.0], 0.2, ring_on_arrays)
+
+
 PROBLEMS = {
     "Mackey-Glass": Problem(mackey_glass, np.array([1.2]), np.linspace(0, 500, 1000), [17.0], 0.2),
     "3 states, 2 delays": Problem(
         epidemic, np.array([5, 0.1, 1]), np.linspace(0, 100, 1000), [1.0, 10.0], 1.0
     ),
-    "100 states": Problem(
-        ring, np.linspace(0.5, 1.3, 100), np.linspace(0, 300, 300), [17.0], 0.2, ring_on_arrays
-    ),
+    "100 states": ring_of(100),
     "state-dependent": Problem(
         mackey_glass, np.array([1.2]), np.linspace(0, 500, 1000), lambda x: [15 + x[0]], 0.2
     ),
 }
 
 
-def solution(problem, p, tolerance, **options):
+def installed(peer):
+    return importlib.util.find_spec(peer.__name__) is not None
+
+
+def solution(problem, p, tolerance):
     def f(t, x, lagged, p):
         return jnp.asarray((problem.vectorised or problem.f)(x, lagged, p))
 
     tau = (lambda t, x, _: jnp.array(problem.tau(x))) if callable(problem.tau) else problem.tau
-    return jd.solve(f, problem.history, problem.ts, tau, p, rtol=tolerance, atol=tolerance, **options)
+    return jd.solve(f, problem.history, problem.ts, tau, p, rtol=tolerance, atol=tolerance).xs
+
+
+def error(problem, xs):
+    """The largest over all outputs, against `solve` at 1e-14. The peers converge to that run."""
+    return np.abs(xs - solution(problem, problem.p, 1e-14)).max()
 
 
 def tsdynamics(problem):
     """It steps to every output, so its error also depends on how finely those are asked for."""
     from tsdynamics.families.delay import DelaySystem
 
-    if callable(problem.tau):
-        return []
     n, names = len(problem.history), tuple(f"tau{k}" for k in range(len(problem.tau)))
 
     class System(DelaySystem):
@@ -95,22 +104,11 @@ def tsdynamics(problem):
 
     system = System()
 
-    def runner(tolerance, finer):
-        def run(p=None):
-            if p is not None:
-                system.params["p"] = p
-            options = {
-                "dt": problem.ts[1] / finer,
-                "ic": problem.history,
-                "rtol": tolerance,
-                "atol": tolerance,
-            }
-            return system.run(final_time=problem.ts[-1], **options).y[::finer]
+    def run(tolerance, finer):
+        options = {"dt": problem.ts[1] / finer, "ic": problem.history, "rtol": tolerance, "atol": tolerance}
+        return system.run(final_time=problem.ts[-1], **options).y[::finer]
 
-        return run
-
-    settings = itertools.product(TOLERANCES[8::8], [1, 2, 3, 4, 6, 10, 20])
-    return [(f"tol {tolerance:.0e}, dt/{finer}", runner(tolerance, finer)) for tolerance, finer in settings]
+    return run
 
 
 def jitcdde(problem):
@@ -126,19 +124,16 @@ def jitcdde(problem):
     with warnings.catch_warnings(action="ignore"), contextlib.chdir(tempfile.gettempdir()):
         system.compile_C(simplify=False)
 
-    def runner(tolerance):
-        def run():
-            system.purge_past()
-            system.constant_past(problem.history)
-            system.set_integration_parameters(rtol=tolerance, atol=tolerance, first_step=1e-3, min_step=1e-14)
-            # Its cheapest way to put the kink at the start into the history.
-            system.adjust_diff(1e-9)
-            with warnings.catch_warnings(action="ignore"):
-                return np.array([problem.history, *map(system.integrate, problem.ts[1:])])
+    def run(tolerance):
+        system.purge_past()
+        system.constant_past(problem.history)
+        system.set_integration_parameters(rtol=tolerance, atol=tolerance, first_step=1e-3, min_step=1e-14)
+        # Its cheapest way to put the kink at the start into the history.
+        system.adjust_diff(1e-9)
+        with warnings.catch_warnings(action="ignore"):
+            return np.array([problem.history, *map(system.integrate, problem.ts[1:])])
 
-        return run
-
-    return [(f"tol {tolerance:.0e}", runner(tolerance)) for tolerance in TOLERANCES[:-1:4]]
+    return run
 
 
 def ddeint(problem):
@@ -151,8 +146,14 @@ def ddeint(problem):
         z = [np.atleast_1d(past(t - tau)) for tau in delays]
         return np.asarray((problem.vectorised or problem.f)(x, z, problem.p))
 
-    def runner(finer):
+    def run(finer):
         ts = np.linspace(0, problem.ts[-1], finer * (len(problem.ts) - 1) + 1)
-        return lambda: np.vstack(library.ddeint(model, lambda t: problem.history.squeeze()[()], ts))[::finer]
+        return np.vstack(library.ddeint(model, lambda t: problem.history.squeeze()[()], ts))[::finer]
 
-    return [(f"dt/{finer}", runner(finer)) for finer in (1, 2)]
+    return run
+
+
+def compiled_when_called(peer, problem, *setting):
+    """A call whose first run includes the peer's compilation, as ours does."""
+    compiled = functools.cache(lambda: peer(problem))
+    return lambda: compiled()(*setting)

@@ -1,0 +1,88 @@
+"""`solve` and the signals. The settings are the fastest that `benchmarks.work_precision` finds for 1e-7."""
+
+import functools
+
+import numpy as np
+import scipy.special
+
+import jaxdelay as jd
+
+from ..solver_peers import (
+    PROBLEMS,
+    compiled_when_called,
+    error,
+    installed,
+    jitcdde,
+    ring_of,
+    solution,
+    tsdynamics,
+)
+from . import Case, scored, transformed
+
+ALL = "jit", "vmap", "grad"
+
+
+def solved(problem, tolerance, peers, only=()):
+    calls = {"plain": lambda: solution(problem, problem.p, tolerance)}
+    for peer, setting in peers.items():
+        if installed(peer):
+            calls[peer.__name__] = compiled_when_called(peer, problem, *setting)
+    calls = {name: scored(call, functools.partial(error, problem)) for name, call in calls.items()}
+    return calls | transformed(lambda p: solution(problem, p, tolerance), problem.p, only)
+
+
+def with_outputs(count):
+    return PROBLEMS["Mackey-Glass"]._replace(ts=np.linspace(0, 500, count))
+
+
+def driven(samples, delay):
+    """A held input at 100 Hz, and a delay of so many samples."""
+    ts = np.arange(samples) / 100
+    u = jd.Signal(ts, np.random.default_rng(samples).normal(size=samples), hold=True)
+    return lambda: jd.solve(lambda t, x, lagged, _: u(t) - x - lagged[0] ** 3 / 2, 0, ts, delay / 100).xs
+
+
+def after_another_length():
+    driven(1000, 3.7)()
+    return {"plain": driven(1500, 3.7)}
+
+
+def signal(samples):
+    rng = np.random.default_rng(0)
+    ts, values = np.sort(rng.uniform(size=samples)), rng.normal(size=samples)
+    u, t = jd.Signal(ts, values), np.linspace(0, 1, samples)
+    return {"plain": lambda: u(t), "numpy.interp": lambda: np.interp(t, ts, values)}
+
+
+def multisine(samples):
+    u, t = jd.multisine(0), np.arange(samples) / 1000
+    frequencies = np.asarray(u.frequencies[0])
+    return {"plain": lambda: u(t), "NumPy": lambda: 20 * np.sin(t[:, None] * frequencies).sum(1)}
+
+
+def distributed():
+    return {
+        "plain": lambda: jd.distributed_delay(2.0, np.exp),
+        "SciPy": lambda: scipy.special.roots_legendre(12),
+    }
+
+
+def case(name, problem, *arguments):
+    return Case("solve", name, functools.partial(solved, problem, *arguments))
+
+
+CASES = [
+    case("Mackey-Glass", PROBLEMS["Mackey-Glass"], 1.7e-8, {tsdynamics: (1e-10, 3), jitcdde: (1e-9,)}, ALL),
+    case("3 states, 2 delays", PROBLEMS["3 states, 2 delays"], 5.6e-10, {tsdynamics: (1e-10, 3)}, ["jit"]),
+    case("a state-dependent delay", PROBLEMS["state-dependent"], 1e-8, {jitcdde: (1e-9,)}, ["grad"]),
+    case("100 states", PROBLEMS["100 states"], 1.7e-8, {tsdynamics: (1e-12, 1)}, ["grad"]),
+    case("1,000 states", ring_of(1000), 1.7e-8, {tsdynamics: (1e-12, 1)}, ALL),
+    Case("solve", "1 million outputs", lambda: solved(with_outputs(10**6), 1.7e-8, {tsdynamics: (1e-6, 1)})),
+    Case("solve", "10 million outputs", lambda: solved(with_outputs(10**7), 1.7e-8, {})),
+    Case("solve", "1,500 held samples, after a call with 1,000", after_another_length),
+    Case("solve", "100,000 held samples, a delay of 10,000", lambda: {"plain": driven(10**5, 10_000.3)}),
+    Case("solve", "1 million held samples, a delay of 10,000", lambda: {"plain": driven(10**6, 10_000.3)}),
+    Case("Signal", "1 million samples", lambda: signal(10**6)),
+    Case("multisine", "100,000 times", lambda: multisine(10**5)),
+    Case("distributed_delay", "12 nodes", distributed),
+]

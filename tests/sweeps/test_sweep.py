@@ -107,6 +107,10 @@ def test_a_function_that_never_works_raises_its_own_error():
         jd.sweep(lambda x: x, {"y": [1]})
 
 
+on_cpu = pytest.mark.skipif(jax.default_backend() != "cpu", reason="an accelerator has other blocks")
+
+
+@on_cpu
 def test_the_block_shrinks_to_the_memory_that_the_compiled_program_needs(monkeypatch):
     monkeypatch.setattr(blocks, "HOST_BYTES", 40_000)
     traced, _ = program.trace(lambda x: jnp.sort(jnp.sin(x * jnp.arange(1000)))[7], {}, {"x": np.ones(1)})
@@ -114,6 +118,7 @@ def test_the_block_shrinks_to_the_memory_that_the_compiled_program_needs(monkeyp
     assert block > 1 and calls * compiled.memory_analysis().temp_size_in_bytes <= 40_000
 
 
+@on_cpu
 @pytest.mark.skipif(blocks.cores() < 2, reason="needs two cores")
 def test_blocks_run_at_the_same_time_on_one_device():
     both = threading.Barrier(2, timeout=20)

@@ -62,7 +62,7 @@ def test_an_interrupted_sweep_computes_only_what_is_left(tmp_path, monkeypatch):
             jax.debug.callback(lambda x: seen.append(float(x)), x)
             return x**2
 
-        return jd.sweep(square, {"x": np.arange(20.0)}, path=path)
+        return jd.sweep(square, {"x": np.arange(20.0)}, path=path, block_size=1)
 
     def interrupted(self, cells, outcome):
         if cells[0] == 7:

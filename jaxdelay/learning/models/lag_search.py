@@ -11,7 +11,8 @@ from jaxtyping import Array, Bool, Float
 from ..log.cells import Cells
 from ..log.record import Record
 from ..log.windows import Windows
-from .point_delays import SEARCHED, Model, best_of, lag_step, models_at
+from .point_delays import SEARCHED, Model, best_of, models_at
+from .regression import lag_step
 
 _SPACING, _MOST_STEPS = 1 / 48, 16
 

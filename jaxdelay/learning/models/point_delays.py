@@ -1,4 +1,4 @@
-"""Regression of the windowed derivative on the states and inputs at a few lags.
+"""Point-delay models of a log, and the choice between them.
 
 The lags are 0, the given delays, and one free lag. A structure says which of them enter for the states and
 which for the inputs, and whether the input is held.
@@ -13,11 +13,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
-from ..algebra import masked, quadratic, solve
 from ..log.cells import Cells
-from ..log.moments import Moments, Sums, window_sums
+from ..log.moments import Moments
 from ..log.record import Record
 from ..log.windows import Windows
+from .regression import Regression, lag_step, lag_sums, regress, regressor_gram
 
 NOW, GIVEN, FREE = range(3)
 # The delayed lags of the states, and the lags of the inputs.
@@ -37,26 +37,10 @@ _PLAIN = STRUCTURES.sum((1, 2)) - STRUCTURES[:, NOW + 1 :, 0].any(1) * STRUCTURE
 
 _STATE_DELAY = _TERMS.index(((GIVEN,), (NOW,)))
 
-_RIDGE = 1e-12
 # Residuals below this share of the derivative's variance say nothing more about the structure.
 _NEGLIGIBLE = 1e-8
 # What each entry of theta adds to a score.
 _CHARGE = 3
-
-
-class Regression(NamedTuple):
-    """x' = Σ_k theta[:, k] [x, u](t - lags[k]) + a constant. Vectors have an entry for each state's row."""
-
-    theta: Float[Array, "n lags channels"]
-    gram: Float[Array, "p p"]  # of the regressors
-    signal: Float[Array, " n"]  # variance of the derivative
-    residual: Float[Array, " n"]  # variance of the residual
-    predicted: Float[Array, " n"]  # the part of it that the instruments predict
-    noise_gain: Float[Array, "n n"]  # its response to each state's sensor noise
-    # A Gauss-Newton step in the free lag: half the derivatives of `predicted`, and that of theta.
-    slope: Float[Array, " n"]
-    curvature: Float[Array, " n"]
-    drift: Float[Array, "n p"]
 
 
 class Model(NamedTuple):
@@ -82,99 +66,79 @@ class Model(NamedTuple):
     hold_unclear: Any = False  # whether the other reading of the input does about as well
 
 
-def lag_taps(windows: Windows, lags: Float[Array, " lags"]) -> Array:
-    """Taps for each lag, then for the derivative now and at the free lag."""
-    values, slopes = windows.taps(lags)
-    return jnp.hstack([values, slopes[:, :1], slopes[:, -1:]])
-
-
-@jax.jit
-def lag_sums(cells: Cells, windows: Windows, lags: Float[Array, " lags"]) -> Sums:
-    return window_sums(cells, windows, lag_taps(windows, lags))
-
-
-def regress(sums: Moments, mask: Bool[Array, "lags channels"], n: int) -> Regression:
-    """Least squares on the masked regressors, or two-stage least squares if the moments are instrumented."""
-    p, channels, keep = mask.size, mask.shape[1], mask.reshape(-1)
-    regressors = masked(sums.gram[:p, :p], keep, _RIDGE)
-    solved = solve(regressors, keep[:, None] * sums.gram[:p, p:])
-    theta = solved[:, :n].T.reshape(n, *mask.shape)
-    # The residual's derivative in the free lag, less what the regressors can absorb of it.
-    drift = theta[:, -1] @ solved[:, channels:].T
-    change = jnp.hstack([-drift, np.zeros((n, channels)), theta[:, -1]])
-    signal, error = jnp.diag(sums.covariance)[p : p + n] + 1e-30, _error(sums, theta)
-    residual, noise_gain = leftover(sums, theta)
-    return Regression(
-        theta,
-        regressors,
-        signal,
-        jnp.maximum(residual, 1e-14 * signal),
-        jnp.maximum(quadratic(error, sums.gram, error), 1e-14 * signal),
-        noise_gain,
-        quadratic(change, sums.gram, error),
-        jnp.maximum(quadratic(change, sums.gram, change), 0),
-        drift,
-    )
-
-
-def leftover(sums: Moments, theta: Array) -> tuple[Float[Array, " n"], Float[Array, "n n"]]:
-    """The variance of each row's residual, and its response to each state's sensor noise."""
-    error, n = _error(sums, theta), len(theta)
-    on_states = error.reshape(n, *sums.mean.shape)[..., :n]
-    return quadratic(error, sums.covariance, error), (on_states * (sums.noise @ on_states)).sum(1)
-
-
-def _error(sums: Moments, theta: Float[Array, "n lags channels"]) -> Float[Array, "n entries"]:
-    """The rows that give the residuals, where the features start with those of `lag_taps`."""
-    n = len(theta)
-    return jnp.hstack([-theta.reshape(n, -1), np.eye(n, sums.mean.size - theta[0].size)])
-
-
-def lag_step(regression: Regression) -> Float[Array, ""]:
-    """The Gauss-Newton step in the free lag, with each row weighted by its own precision."""
-    weights = 1 / (regression.residual + 1e-10 * regression.signal)
-    return -(weights @ regression.slope) / (weights @ regression.curvature + 1e-30)
-
-
 @jax.jit
 def assess(record: Record, sums: Moments, lags: Array, structure: Array) -> Model:
     """The model of one structure."""
-    n, terms, hold = record.n, jnp.asarray(STRUCTURES)[structure], jnp.asarray(HELD)[structure]
+    n = record.n
+    terms, hold, plain = (jnp.asarray(table)[structure] for table in (STRUCTURES, HELD, _PLAIN))
     mask = terms[np.r_[NOW, [GIVEN] * (len(lags) - 2), FREE]][:, np.repeat([0, 1], [n, record.m])]
     sums = sums.reading(hold, n)
     fit, unknowns = regress(sums, mask, n), mask.sum()
-    # A held input puts kinks in the states, which sums over samples miss to second order in the interval.
-    # Behind a delay they fall between the samples, and the error follows the input's own frequencies.
-    power = jnp.diag(sums.covariance).reshape(sums.mean.shape)[:, n:]
-    fastest = (power[len(lags)] / (power[0] + 1e-30) * mask[1:, n:].any()).max(initial=0)
-    kinks = hold * jnp.maximum(record.rates.max() ** 2, fastest) * record.interval**2 / 8
-    floor, spare = (_NEGLIGIBLE + kinks**2) * fit.signal, jnp.maximum(sums.independent - unknowns, 1)
+    floor = (_NEGLIGIBLE + (hold * _kinks(record, sums, mask)) ** 2) * fit.signal
+    spare = jnp.maximum(sums.independent - unknowns, 1)
     variance = fit.residual / spare * jnp.maximum(sums.independent, 1) / spare
-    if sums.instruments is not None:
-        # The past must not predict the residual by more than chance.
-        surplus = sums.instruments - unknowns
-        bias = jnp.maximum(fit.predicted - variance * (surplus + 3 * jnp.sqrt(2 * surplus)), 0)
-        fits, score = (bias <= floor).all(), (fit.predicted / variance).sum() + 2 * n * unknowns
+    if sums.instruments is None:
+        score, bias, fits = _against_noise(record, sums, fit, floor)
     else:
-        noise = fit.noise_gain @ record.noise
-        bias, fits = jnp.maximum(fit.residual - 1.5 * noise, 0), (fit.residual <= 2 * noise + floor).all()
-        # Residuals count in units of sensor noise, which a model cannot shrink by filtering both sides.
-        # The floor stands in for noise in a clean log, but it excuses no model for amplifying it.
-        passed = jnp.minimum(fit.noise_gain @ floor / sums.noise[-2, -2], floor)
-        level = (fit.residual + floor) / (noise + passed)
-        score = jnp.log(level).sum() * jnp.minimum(sums.independent / 2, 50)
-    score += _CHARGE * n * unknowns + 6 * terms[FREE].any() + 2 * hold
+        score, bias, fits = _against_chance(fit, floor, variance, sums.instruments, unknowns)
+    return Model(
+        regression=fit,
+        lags=lags,
+        structure=structure,
+        hold=hold,
+        plain=plain,
+        mask=mask,
+        mean=sums.mean,
+        score=score + _CHARGE * n * unknowns + 6 * terms[FREE].any() + 2 * hold,
+        sound=_sound(record, sums, fit, lags, mask, fits),
+        variance=variance,
+        bias=bias,
+        fits=fits,
+        windows=sums.windows,
+        independent=sums.independent,
+        possible=mask,
+        possible_gram=fit.gram,
+    )
+
+
+def _kinks(record: Record, sums: Moments, mask: Array) -> Float[Array, ""]:
+    """The relative error of sums over samples, where a held input puts kinks in the states.
+
+    Behind a delay the kinks fall between the samples, and the error follows the input's own frequencies.
+    """
+    power = jnp.diag(sums.covariance).reshape(sums.mean.shape)[:, record.n :]
+    fastest = (power[len(mask)] / (power[0] + 1e-30) * mask[1:, record.n :].any()).max(initial=0)
+    return jnp.maximum(record.rates.max() ** 2, fastest) * record.interval**2 / 8
+
+
+def _against_noise(
+    record: Record, sums: Moments, fit: Regression, floor: Array
+) -> tuple[Array, Array, Array]:
+    """(score, bias, fits), in units of sensor noise, which no model can shrink by filtering both sides."""
+    noise = fit.noise_gain @ record.noise
+    # The floor stands in for noise in a clean log, but it excuses no model for amplifying it.
+    passed = jnp.minimum(fit.noise_gain @ floor / sums.noise[-2, -2], floor)
+    score = jnp.log((fit.residual + floor) / (noise + passed)).sum() * jnp.minimum(sums.independent / 2, 50)
+    return score, jnp.maximum(fit.residual - 1.5 * noise, 0), (fit.residual <= 2 * noise + floor).all()
+
+
+def _against_chance(
+    fit: Regression, floor: Array, variance: Array, instruments: Array, unknowns: Array
+) -> tuple[Array, Array, Array]:
+    """(score, bias, fits), where the instruments must not predict the residual by more than chance."""
+    surplus = instruments - unknowns
+    bias = jnp.maximum(fit.predicted - variance * (surplus + 3 * jnp.sqrt(2 * surplus)), 0)
+    return (fit.predicted / variance).sum() + 2 * len(variance) * unknowns, bias, (bias <= floor).all()
+
+
+def _sound(record: Record, sums: Moments, fit: Regression, lags: Array, mask: Array, fits: Array) -> Array:
     exact = (fit.residual <= _NEGLIGIBLE * fit.signal).all() & (lags * record.rates.max() > 0.5)
     trusted = (np.arange(len(lags)) < len(lags) - 1) | exact
     limit = jnp.where(fits, jnp.where(trusted, np.inf, 0.6), 0.25)
-    sound = (_differencing(record, sums, fit, lags) <= limit).all()
     # Two lags that all but coincide would make a derivative too, out of large terms that cancel.
     close = jnp.abs(lags[1:-1] - lags[-1]) * record.rates.max() < 0.4
-    sound &= ~(close[:, None] & mask[1:-1] & mask[-1]).any()
-    kind, counts = (structure, hold, jnp.asarray(_PLAIN)[structure]), (sums.windows, sums.independent)
-    return Model(
-        fit, lags, *kind, mask, sums.mean, score, sound, variance, bias, fits, *counts, mask, fit.gram
-    )
+    doubled = (close[:, None] & mask[1:-1] & mask[-1]).any()
+    return (_differencing(record, sums, fit, lags) <= limit).all() & ~doubled
 
 
 def _differencing(record: Record, sums: Moments, fit: Regression, lags: Array) -> Float[Array, " lags"]:
@@ -221,10 +185,9 @@ def _following_jvp(primals: Any, tangents: Any) -> Any:
 def best_model(record: Record, sums: Moments, lags: Array, allowed: Bool[Array, " structures"]) -> Model:
     """The model with the best score at these lags. At most one allowed structure may use the free lag."""
     order = jnp.argsort(~allowed, stable=True)[: (~SEARCHED).sum() + 1]
-    fixed = jax.lax.stop_gradient((record, sums, lags))
 
     def standing(structure: Array) -> tuple[Array, Array, Array]:
-        model = assess(*fixed, structure)
+        model = assess(record, sums, lags, structure)
         return jnp.where(model.sound, model.score, np.inf), model.fits, model.mask
 
     scores, fits, masks = jax.lax.map(standing, order)
@@ -235,9 +198,8 @@ def best_model(record: Record, sums: Moments, lags: Array, allowed: Bool[Array, 
     rivals = (order % len(_TERMS) == _STATE_DELAY) & allowed[order] & fits
     rivals &= (scores - charge < model.score + 15) & (record.rates.max() > 0.25)
     possible = model.mask | (masks & rivals[:, None, None]).any(0)
-    gram = sums.reading(model.hold, record.n).gram[: possible.size, : possible.size]
+    gram = regressor_gram(sums.reading(model.hold, record.n), possible)
     unclear = (allowed[order] & (jnp.asarray(HELD)[order] != model.hold) & (scores < model.score + 6)).any()
-    gram = masked(gram, possible.reshape(-1), _RIDGE)
     return model._replace(possible=possible, possible_gram=gram, hold_unclear=unclear)
 
 

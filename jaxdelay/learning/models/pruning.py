@@ -12,7 +12,8 @@ from ..log.cells import Cells
 from ..log.moments import Sums, over_log
 from ..log.record import Record
 from ..log.windows import Windows
-from .point_delays import Model, Regression, lag_step, lag_sums, regress
+from .point_delays import Model
+from .regression import Regression, lag_step, lag_sums, regress
 
 # An entry stays if it is this many standard errors from zero.
 _SIGNIFICANT = 2.5

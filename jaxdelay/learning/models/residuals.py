@@ -11,7 +11,8 @@ from ..log.cells import Cells
 from ..log.moments import Moments, Sums, window_sums
 from ..log.record import Record
 from ..log.windows import NARROWEST, Windows
-from .point_delays import Model, lag_taps, leftover
+from .point_delays import Model
+from .regression import lag_taps, leftover
 
 _WIDER = 4
 

@@ -18,7 +18,8 @@ from ..log.record import Record
 from ..log.windows import Windows
 from ..staging import either
 from .lag_search import search_lag
-from .point_delays import HELD, NOW, SEARCHED, STRUCTURES, Model, best_model, following, lag_sums
+from .point_delays import HELD, NOW, SEARCHED, STRUCTURES, Model, best_model, following
+from .regression import lag_sums
 from .residuals import Inputs, high_band, high_band_sums, slow_misfit, slow_sums
 
 

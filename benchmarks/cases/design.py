@@ -1,10 +1,11 @@
 """Design from a model, and the analysis of a loop. Each peer's error is its distance from jaxdelay."""
 
 import dataclasses
-from functools import partial
+from functools import cache, partial
 
 import jax.numpy as jnp
 import numpy as np
+from threadpoolctl import threadpool_limits
 
 import jaxdelay as jd
 from jaxdelay.linear.model import closed_loop
@@ -55,6 +56,12 @@ class Dense:
         return {"plain": ours, **transformed(traced, plant.A, self.interfaces), **checked}
 
 
+@cache
+def one_thread():
+    """NumPy and SciPy each bring a BLAS, and their threads slow each other many times over."""
+    threadpool_limits(1)
+
+
 def agreeing(theirs, ours):
     def error(answer):
         expected = np.asarray(ours())
@@ -62,7 +69,11 @@ def agreeing(theirs, ours):
         assert distance < 1e-5, (answer, expected)
         return distance
 
-    return scored(theirs, error)
+    def call():
+        one_thread()
+        return theirs()
+
+    return scored(call, error)
 
 
 def lqr(case, **plain):

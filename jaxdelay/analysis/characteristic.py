@@ -79,7 +79,7 @@ def invert(matrix: Matrix) -> Matrix:
         return 1 / matrix
     if len(matrix) == 2:
         (a, b), (c, d) = matrix
-        return jnp.array([[d, -b], [-c, a]]) / (a * d - b * c)
+        return jnp.array([[d, -b], [-c, a]]) * (1 / (a * d - b * c))
     return jnp.linalg.inv(matrix)
 
 

@@ -67,7 +67,8 @@ def _minimise(
 ) -> tuple[Array, Array, Array]:
     """L-BFGS until the gradient is below `tolerance` or no step helps: (minimiser, steps, slope)."""
     search = optax.scale_by_zoom_linesearch(max_linesearch_steps=40, initial_guess_strategy="one")
-    optimiser = optax.lbfgs(linesearch=search)
+    # From a single history the cost is ill-conditioned, and the usual memory of ten steps stalls.
+    optimiser = optax.lbfgs(memory_size=min(3 * theta.size + 4, 100), linesearch=search)
     value_and_grad = optax.value_and_grad_from_state(objective)
 
     def step(carry: Any) -> Any:

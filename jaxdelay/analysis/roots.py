@@ -66,7 +66,7 @@ def rightmost(
 ) -> tuple[Complex[Array, " count"], Lifting]:
     """The roots, and the lifting that resolves them."""
     checks.require_doubles("The analysis of a loop")
-    fixed = known((plant, law))
+    fixed: tuple[DelaySystem, Controller] = known((plant, law))
     lifting = given_lifting(*fixed, law.integral, 1 if basis_size is None else basis_size)
     largest, traced = largest_size(lifting), is_traced(fixed)
     if basis_size is None:

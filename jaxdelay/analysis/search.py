@@ -25,8 +25,8 @@ _traced_eigenvalues = one_at_a_time(jnp.linalg.eigvals)
 class Found(NamedTuple):
     """Roots, rightmost first and padded with -inf. None is missed if the basis size is at least `needed`."""
 
-    roots: Complex[Array, " count"]
-    needed: Float[Array, ""]
+    roots: Complex[Any, " count"]
+    needed: Float[Any, ""]
 
 
 class Starts(NamedTuple):
@@ -34,8 +34,8 @@ class Starts(NamedTuple):
 
     s: Complex[Array, " starts"]
     wanted: Bool[Array, " starts"]
-    poles: Complex[Array, " n"]  # of the loop without its delayed terms
-    size: Float[Array, ""]
+    poles: Complex[Any, " n"]  # of the loop without its delayed terms
+    size: int
     widest: Float[Array, ""]
     span: Float[Array, ""]
 

@@ -33,7 +33,7 @@ class LqrStatus(Status):
         1,
         "The plant cannot be stabilised, or no stabilising law is optimal: an unstable mode is out of the "
         "inputs' reach, or Q does not weigh a mode on the imaginary axis. Check B, Bd and `integral`, or "
-        "weigh every state. A mode that grows by over 1e9 during a delay (1e3 under jit) is also beyond "
+        "weigh every state. A mode that grows by over 1e9 during a delay (2e4 under jit) is also beyond "
         "double precision.",
     )
     UNSTABLE_INITIAL = (
@@ -164,7 +164,7 @@ def _iterated(
 ) -> tuple[Gain, Square, Iteration, Result]:
     """Policy iteration. Only its limit is differentiated, implicitly."""
     improve = jnp.linalg.solve(R, G.T)
-    *fixed, fixed_improve, first = jax.lax.stop_gradient((F, G, W, R, improve, first))
+    fixed, fixed_improve, first = jax.lax.stop_gradient(((F, G, W, R), improve, first))
 
     def evaluate_and_improve(K: Gain) -> tuple[Square, Gain, Bool[Array, ""]]:
         P, stable = policy_value(*fixed, K)

@@ -52,7 +52,7 @@ def refine(
     for rung, lifting in enumerate(_ladder(plant, controller, integral)):
         trial = _attempt(solve, plant, lifting)
         P, stable = known((trial.P, trial.stable))
-        error, before = _error(P, stable, lifting, before)
+        error, before = _error(P, stable, known(lifting), before)
         if is_traced(P):
             # A compiled program cannot grow its arrays, so it compares two sizes.
             if rung:
@@ -90,38 +90,39 @@ def _ladder(
     while size < largest * 0.8:
         lifting = unit.resized(size)
         yield lifting
-        size = 2 * size if len(lifting.live) < 300 else 3 * size // 2
+        size = 2 * size if len(lifting.live) < 150 else 3 * size // 2
     yield unit.resized(largest)
 
 
 def _error(P: Float[Any, "d d"], stable: Any, lifting: Lifting, before: Any) -> tuple[Any, Any]:
-    """P's relative error, and the block that the next size is compared with: P0 and P1's mean on each piece.
+    """P's relative error, and what the next size is compared with: P0 and the mean of P1.
 
     The last Legendre coefficients of P1 bound the error at once. Kinks keep them large long after the cost
     has converged, which then shows in the change from one size to the next.
     """
-    xp = checks.namespace(P)
+    xp, n = checks.namespace(P, lifting), lifting.n
     P = xp.where(stable, P, np.nan)
-    degree, channel = _degrees_and_channels(lifting)
-    size = (channel[:, None] == channel) @ abs(P.diagonal())
+    channels, last = _channels(lifting)
+    size = channels @ abs(P.diagonal())
     # Scaling each channel takes out its unit. A channel that holds only rounding errors is left out.
     scale = xp.where(size <= 1e-12 * size.max(), np.inf, size) ** -0.5
-    low, last, n = degree <= 0, degree >= max(lifting.size - 2, 0), lifting.n
-    units = scale[:n, None] * scale
-    tail = abs(P[:n] * units)[:, last].max(initial=0)
-    change = np.nan if before is None else abs((P[:n, low] - before) * units[:, low]).max()
-    return xp.fmin(tail, change), P[:n, low]
+    tail = abs(P[:n] * scale[:n, None] * (scale @ channels))[:, last].max(initial=0)
+    bases = (lifting.x_basis, n), (lifting.u_basis, lifting.m)
+    means = [(basis.integrals / basis.ends[-1] ** 0.5).repeat(width) for basis, width in bases]
+    summary = P[:n] * xp.concatenate([np.ones(n), *means, np.ones(len(lifting.integral))]) @ channels.T
+    change = np.nan if before is None else abs((summary - before) * scale[:n, None] * scale).max()
+    return xp.fmin(tail, change), summary
 
 
-def _degrees_and_channels(lifting: Lifting) -> tuple[np.ndarray, np.ndarray]:
-    """For each entry of z its Legendre degree, -1 outside the histories, and a label for its channel."""
-    degree, channel = np.full(lifting.dimension, -1), np.arange(lifting.dimension)
+def _channels(lifting: Lifting) -> tuple[Float[np.ndarray, "channels d"], Bool[np.ndarray, " d"]]:
+    """Which entries of z make up each state, history or integrator, and which are of the two last degrees."""
+    channel, last = np.arange(lifting.dimension), np.zeros(lifting.dimension, bool)
     _, c, d, _ = lifting.blocks
     for block, width in (c, lifting.n), (d, lifting.m):
         if block.stop > block.start:
             function, own = np.divmod(np.arange(block.stop - block.start), width)
-            degree[block], channel[block] = function % lifting.size, block.start + own
-    return degree, channel
+            channel[block], last[block] = block.start + own, function % lifting.size >= lifting.size - 2
+    return (np.unique(channel)[:, None] == channel) * 1.0, last
 
 
 def _has_unstable_root(plant: DelaySystem, controller: Controller | None, lifting: Lifting) -> bool:

@@ -99,7 +99,7 @@ def _kinks(x_lags: Float[Array, " x"], u_lags: Float[Array, " u"]) -> Float[Arra
     return abs(lags[:, None] - lags)[pairs]
 
 
-def _layers(plant: DelaySystem) -> Float[Array, " cuts"]:
+def _layers(plant: DelaySystem) -> Float[Any, " cuts"]:
     """The lags, next to zero and to each delay, within which a far faster mode of A dies out."""
     A, tau = known((plant.A, plant.tau))
     if is_traced(A, tau):

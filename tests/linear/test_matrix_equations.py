@@ -10,7 +10,7 @@ from jaxdelay.linear import matrix_equations
 from jaxdelay.linear.lifting import lift
 from jaxdelay.linear.resolution import lifting_for
 
-riccati, lyapunov = jax.jit(matrix_equations.riccati), jax.jit(matrix_equations.lyapunov)
+optimum, lyapunov = jax.jit(matrix_equations.optimum), jax.jit(matrix_equations.lyapunov)
 TURN = np.array([[0.6, 0.8], [-0.8, 0.6]])
 
 
@@ -27,7 +27,7 @@ def test_both_solvers_agree_with_scipy_in_any_units(seed, weighed):
     expected = scipy.linalg.solve_continuous_are(F, G, W, np.eye(2))
     closed, cost = F - S @ expected, W + expected @ S @ expected
     for P, ok in (
-        riccati(F * D[:, None] / D, S * units, W / units),
+        optimum(F * D[:, None] / D, G * D[:, None], W / units, np.eye(2))[1:],
         lyapunov(closed * D[:, None] / D, cost / units),
     ):
         assert ok
@@ -38,14 +38,14 @@ def test_both_solvers_agree_with_scipy_in_any_units(seed, weighed):
 @pytest.mark.parametrize("turn", [np.eye(2), TURN])
 def test_a_mode_out_of_reach_has_no_solution(rate, turn):
     F = turn @ np.diag([rate, -2]) @ turn.T
-    assert not riccati(F, turn @ np.diag([0.0, 1]) @ turn.T, np.eye(2))[1]
+    assert not optimum(F, turn[:, 1:], np.eye(2), np.eye(1))[2]
     assert not lyapunov(F, np.eye(2))[1]
 
 
 def test_cheap_control_keeps_its_digits():
     rng = np.random.default_rng(3)
     F, G, R = rng.normal(size=(5, 5)), rng.normal(size=(5, 2)), 1e-9 * np.eye(2)
-    _, P, ok = jax.jit(matrix_equations.optimum)(F, G, np.eye(5), R)
+    _, P, ok = optimum(F, G, np.eye(5), R)
     expected = scipy.linalg.solve_continuous_are(F, G, np.eye(5), R)
     assert ok
     np.testing.assert_allclose(P, expected, atol=1e-9 * abs(expected).max())

@@ -24,8 +24,8 @@ def require_liftable(plant: Any) -> None:
     """Refuse what is no plant, or too large for any basis, before work that grows with its size."""
     if max(require_plant(plant).n, len(plant.tau)) > LARGEST_DIMENSION:
         raise JaxdelayError(
-            f"The plant has {plant.n:,} states and {len(plant.tau):,} delays, and the limit for design and "
-            f"analysis is {LARGEST_DIMENSION:,} of either. Reduce the model."
+            f"The plant is too large (states: {plant.n:,}, delays: {len(plant.tau):,}). The limit for design "
+            f"and analysis is {LARGEST_DIMENSION:,} of either. Reduce the model."
         )
 
 

@@ -80,6 +80,8 @@ def weight(name: str, value: Any, size: int, *, definite: bool) -> Any:
             f"{name} must be a number, {size} diagonal entries or a matrix of shape {(size, size)}, but has "
             f"shape {array.shape}."
         )
+    if xp is np and np.ndim(value) < 2 and (array.diagonal() > 0).all():
+        return array
     symmetric = (array + array.T) / 2
     if xp is np and size:
         # Scaled to a unit diagonal, so that the verdict does not depend on the channels' units.

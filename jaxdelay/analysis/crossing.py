@@ -16,7 +16,7 @@ from jaxtyping import Array, Complex, Float
 from ..linear.basis import Legendre
 from ..linear.controller import Controller
 from ..linear.lifting import Lifting
-from ..linear.model import Model
+from ..linear.model import LiftedModel
 from ..linear.plant import DelaySystem
 from .characteristic import Slopes, characteristic, derivative
 
@@ -72,7 +72,7 @@ def _frozen_loop(
         Legendre(own.ends, lifting.size) if own.size else own for own in (law.K1.basis, law.Ku.basis)
     )
     memory = Lifting(x_basis, u_basis, plant.n, plant.m, law.integral, lifting.unread)
-    model = Model.of(DelaySystem(plant.A, plant.B, tau=0.0), memory)
+    model = LiftedModel.of(DelaySystem(plant.A, plant.B, tau=0.0), memory)
     F, G, K = model.F, model.G, model.from_z(memory.gain(law))
     delayed = jnp.pad(plant.Ad, ((0, 0), (0, 0), (0, len(F) - plant.n))) - plant.Bd @ K
     closed = F - G @ K + 0j

@@ -13,7 +13,7 @@ from ..linear.cost import evaluate
 from ..linear.design import Design, Report
 from ..linear.lqr import ModelIterates, lqr
 from ..linear.matrix_equations import lyapunov, policy_value
-from ..linear.model import Model
+from ..linear.model import LiftedModel
 from ..linear.plant import DelaySystem
 from ..linear.resolution import require_liftable
 from ..linear.value import ModelValue
@@ -137,7 +137,7 @@ def _spread(best: ModelValue, start: Float[Array, " d"] | None) -> Float[Array, 
 def _tune(
     plant: DelaySystem, Q: Any, R: Any, best: ModelValue, start: Any, first: Any, free: Any
 ) -> tuple[Controller, ModelIterates, Descent]:
-    model, spread = Model.of(plant, best.lifting), _spread(best, start)
+    model, spread = LiftedModel.of(plant, best.lifting), _spread(best, start)
     F, G, states = model.F, model.G, jnp.eye(plant.n, len(model.F))
     # In these units a unit change in any entry costs about the same, whatever the units of x and u.
     seen, _ = lyapunov((F - G @ model.from_z(best.K)).T, spread)

@@ -2,29 +2,18 @@
 
 import jax
 import jax.numpy as jnp
-from jax.scipy.linalg import cho_factor, cho_solve
 from jaxtyping import Array, ArrayLike, Bool, Float
 
 from ..linear.matrix_equations import one_at_a_time
 
 Gram = Float[Array, "p p"]
 
-_cholesky_solve = one_at_a_time(lambda gram, rhs: cho_solve(cho_factor(gram, lower=True), rhs))
 _eigh = one_at_a_time(lambda gram: jnp.linalg.eigh(gram))
 
 
 def masked(gram: Gram, mask: Array, ridge: ArrayLike = 0.0) -> Gram:
     """`gram` with a ridge, and with the identity in the rows and columns that are masked out."""
     return gram * jnp.outer(mask, mask) + jnp.diag(jnp.where(mask, ridge, 1.0))
-
-
-@jax.jit
-def solve(gram: Gram, rhs: Float[ArrayLike, "p ..."]) -> Float[Array, "p ..."]:
-    """gram⁻¹ rhs by Cholesky's method. It is NaN unless `gram` is positive definite."""
-    fixed = jax.lax.stop_gradient(gram)
-    return jax.lax.custom_linear_solve(
-        lambda x: gram @ x, rhs, lambda _, b: _cholesky_solve(fixed, b), symmetric=True
-    )
 
 
 def quadratic(

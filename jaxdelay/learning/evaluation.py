@@ -15,8 +15,8 @@ import numpy as np
 from jaxtyping import Array, Bool, Float
 
 from ..linear.iteration import Gain
-from ..linear.matrix_equations import Square
-from .algebra import masked, solve
+from ..linear.matrix_equations import Square, solve
+from .algebra import masked
 from .features import Features
 from .products import Products, Subspace
 

@@ -24,7 +24,7 @@ from .log.record import Units
 from .models.plants import as_plant, operating_point, unscaled
 from .report import LearnReport
 from .status import LearnStatus
-from .verification import Judge, appoint, regret
+from .verification import Judge, appoint
 
 
 def policy_iteration(
@@ -136,7 +136,7 @@ def _result(problem: methods.Problem, solved: methods.Solution, held: Array) -> 
         ~run.evaluated & (run.length == 1) & (problem.first is not None) & (summary.products is None)
     )
     if verify and problem.first is not None:
-        start = regret(*jax.lax.stop_gradient((judge, problem.first @ problem.embedding)))
+        start = Judge.regret(*jax.lax.stop_gradient((judge, problem.first @ problem.embedding)))
         unstable_start = ~jnp.isfinite(start).all()
     trusted = ~jnp.isfinite(solved.verdict.excess) | solved.verdict.safe
     result = Result.first(
@@ -156,4 +156,4 @@ def _result(problem: methods.Problem, solved: methods.Solution, held: Array) -> 
 def _too_coarse(judge: Judge, rate: Array) -> Array:
     """Whether the states oscillate too often within a piece of history for the judge to follow."""
     size = judge.sizes[0]
-    return (size > 0) & (rate * judge.lifting.x_basis.widths.max() / 2 + 2 > size)
+    return (size > 0) & (rate * judge.model.lifting.x_basis.widths.max() / 2 + 2 > size)

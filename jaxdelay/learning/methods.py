@@ -8,10 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
-from ..linear.iteration import Gain, Iteration, iterate
+from ..linear.iteration import Gain, Iteration, iterate, iterate_on_model, limit
 from ..linear.lifting import Lifting
-from ..linear.matrix_equations import Square, one_at_a_time, optimum, policy_value, riccati_solution
-from .algebra import solve
+from ..linear.matrix_equations import Square, one_at_a_time
 from .evaluation import Dynamics, bellman_least_squares, fixed_point, paired_fit, paired_residual, reduced_fit
 from .integrals import Summary
 from .products import excited_subspace
@@ -30,11 +29,11 @@ class Problem(NamedTuple):
     @property
     def lifting(self) -> Lifting:
         """The learner's lifting, with the integrators."""
-        return dataclasses.replace(self.summary.layout.lifting, integral=self.judge.lifting.integral)
+        return dataclasses.replace(self.summary.layout.lifting, integral=self.judge.model.lifting.integral)
 
     @property
     def embedding(self) -> np.ndarray:
-        return embedding(self.lifting, self.judge.lifting)
+        return embedding(self.lifting, self.judge.model.lifting)
 
     @property
     def W(self) -> Square:
@@ -63,11 +62,12 @@ class Solution(NamedTuple):
 def paired(problem: Problem) -> Solution:
     """Paired windows, with the directions below the noise floor filled from the point-delay model."""
     layout = problem.summary.layout
-    prior = jnp.hstack(lifted_model(problem.summary.found.model, layout.lifting, layout.sizes()))
+    model = lifted_model(problem.summary.found.model, layout.lifting, layout.sizes())
+    prior = jnp.hstack([model.F, model.G])
     floor, run, judged = _lowest_floor(*jax.lax.stop_gradient((problem, prior)))
     dynamics, directions = paired_fit(problem.summary.features, layout.active, prior, floor)
     F, G = _with_integrators(dynamics, np.eye(len(prior)), problem.lifting)
-    K, P = _differentiable(F, G, problem.W, problem.judge.R, run)
+    K, P = limit(F, G, problem.W, problem.judge.R, run)
     return Solution(K, P, run, judged, directions, _residual(problem, dynamics, K, P), jnp.array(True))
 
 
@@ -82,7 +82,7 @@ def _lowest_floor(problem: Problem, prior: Dynamics) -> tuple[Array, Iteration, 
     def attempt(floor: Array) -> tuple[Array, Iteration, Verdict]:
         dynamics, _ = paired_fit(summary.features, summary.layout.active, prior, floor)
         F, G = _with_integrators(dynamics, np.eye(len(prior)), problem.lifting)
-        run = _solve(F, G, problem.W, problem.judge.R, problem.first, problem.delta)
+        run = iterate_on_model(F, G, problem.W, problem.judge.R, problem.first, problem.delta)
         judged = problem.verdict(run.K[-1])
         excess = jnp.where(run.evaluated & run.converged, judged.excess, np.inf)
         return floor, run, judged._replace(excess=excess)
@@ -107,8 +107,8 @@ def paired_unfilled(problem: Problem) -> Solution:
     F, G = _with_integrators(dynamics, subspace.back, problem.lifting)
     T, back = (jax.scipy.linalg.block_diag(part, np.eye(len(F) - r)) for part in subspace[:2])
     W, first = back.T @ problem.W @ back, None if problem.first is None else problem.first @ back
-    run = _solve(*jax.lax.stop_gradient((F, G, W, R, first, problem.delta)))
-    K, P, run = _lifted(T, *_differentiable(F, G, W, R, run), run, problem.first)
+    run = iterate_on_model(F, G, W, R, first, problem.delta)
+    K, P, run = _lifted(T, *limit(F, G, W, R, run), run, problem.first)
     full = subspace.back @ jnp.hstack([dynamics[:, :r] @ subspace.T, dynamics[:, r:]])
     residual = _residual(problem, full, K, P)
     return Solution(K, P, run, problem.verdict(K), subspace.kept.sum() + len(R), residual, jnp.array(True))
@@ -140,27 +140,6 @@ def _with_integrators(dynamics: Array, back: Any, lifting: Lifting) -> tuple[Squ
     r, extra = len(dynamics), len(lifting.integral)
     F = jnp.vstack([dynamics[:, :r], back[np.array(lifting.integral, int)]])
     return jnp.pad(F, ((0, 0), (0, extra))), jnp.pad(dynamics[:, r:], ((0, extra), (0, 0)))
-
-
-def _solve(F: Square, G: Array, W: Square, R: Array, first: Gain | None, delta: Array) -> Iteration:
-    """Policy iteration on fitted dynamics, with a Lyapunov equation a step, or else its limit directly."""
-    if first is None:
-        K, P, stable = optimum(F, G, W, R)
-        return Iteration(K[None], P[None], jnp.array(1), stable, stable)
-    improve = solve(R, G.T)
-
-    def step(K: Gain) -> tuple[Square, Gain, Array]:
-        P, stable = policy_value(F, G, W, R, K)
-        return P, improve @ P, stable
-
-    return iterate(step, first, delta)
-
-
-def _differentiable(F: Square, G: Array, W: Square, R: Array, run: Iteration) -> tuple[Gain, Square]:
-    """The iteration's last gain and value, differentiable through the Riccati equation."""
-    improve = solve(R, G.T)
-    P = riccati_solution(F, G @ improve, W, run.P[-1])
-    return improve @ P, P
 
 
 def _lifted(

@@ -7,7 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
-from .algebra import masked, principal_directions, solve
+from ..linear.matrix_equations import solve
+from .algebra import masked, principal_directions
 from .features import Features, evaluate, lifted_taps, quadrature_rule
 from .layout import Layout
 from .log.cells import Cells

@@ -1,6 +1,5 @@
 """What `learn` chose, and how far the log supports its controller."""
 
-import functools
 from typing import Any
 
 import equinox as eqx
@@ -82,11 +81,11 @@ class LearnReport(Report):
     def decay_rate(self) -> float:
         """The stability margin: minus the largest real part of a closed-loop root of the fitted model."""
         judge, _, K, _, span = jax.device_get(self.evidence)
-        loop = judge.F - judge.G @ K
+        loop = judge.model.F - judge.model.G @ K
         # Padding is decoupled from the rest, and has roots of its own.
         live = np.flatnonzero(
             np.count_nonzero(loop, axis=0) + np.count_nonzero(loop, axis=1)
-            > 2 * (np.arange(len(loop)) >= judge.lifting.n)
+            > 2 * (np.arange(len(loop)) >= judge.model.lifting.n)
         )
         return -np.linalg.eigvals(loop[np.ix_(live, live)]).real.max() / span
 
@@ -106,21 +105,22 @@ class LearnReport(Report):
         They give K0's standard errors, and the expected excess after a kick and from constant histories.
         """
         judge, model, _, scale, _ = jax.device_get(self.evidence)
-        theta, n, m = model.regression.theta, judge.lifting.n, judge.lifting.m
+        (F, G, lifting, _), theta = judge.model, model.regression.theta
+        n = lifting.n
         draws = (
             np.random.default_rng(0).standard_normal((24, n, theta[0].size)) * model.variance[:, None] ** 0.5
         )
         draws = draws @ np.linalg.inv(np.linalg.cholesky(model.regression.gram)) * model.mask.reshape(-1)
         Fs, Gs = jax.device_get(_lifted_models(model, judge, theta + draws.reshape(-1, *theta.shape)))
-        loop = judge.F - judge.G @ judge.K
+        loop = F - G @ judge.K
         T, U = scipy.linalg.schur(loop)
         changes = []
-        for dF, dG in zip(Fs - judge.F, Gs - judge.G, strict=True):
+        for dF, dG in zip(Fs - F, Gs - G, strict=True):
             half = U.T @ judge.P @ (dF - dG @ judge.K) @ U
             dP = U @ scipy.linalg.lapack.dtrsyl(T, T, -half - half.T, trana="T")[0] @ U.T
-            changes.append(np.linalg.solve(judge.R, dG.T @ judge.P + judge.G.T @ dP))
+            changes.append(np.linalg.solve(judge.R, dG.T @ judge.P + G.T @ dP))
         dK, expected = np.array(changes), []
-        for starts, own in zip(np.hsplit(judge.starts, [m]), (self.kick, self.excess), strict=True):
+        for starts, own in zip(judge.starts, (self.kick, self.excess), strict=True):
             visited = scipy.linalg.solve_continuous_lyapunov(loop, -starts @ starts.T)
             extra = np.vdot(judge.R @ dK, dK @ visited) / len(dK)
             expected.append(extra / (np.vdot(starts, judge.P @ starts) + 1e-300) + max(float(own), 0))
@@ -181,4 +181,4 @@ def in_words(array: Any, digits: int = 4) -> str:
 
 @jax.jit
 def _lifted_models(model: Model, judge: Judge, thetas: Any) -> tuple[Array, Array]:
-    return jax.lax.map(functools.partial(lifted_model, model, judge.lifting, judge.sizes), thetas)
+    return jax.lax.map(lambda theta: lifted_model(model, judge.model.lifting, judge.sizes, theta)[:2], thetas)

@@ -10,11 +10,11 @@ from jaxtyping import Array, Bool, Complex, Float
 
 from ..analysis.characteristic import bordered
 from ..linear.basis import Legendre
+from ..linear.cost import excess_ratios, excess_starts
 from ..linear.iteration import Gain
 from ..linear.lifting import Lifting, lift
-from ..linear.matrix_equations import Square, lyapunov, optimum
-from ..linear.weights import state_weight
-from .algebra import solve
+from ..linear.matrix_equations import Square, optimum, solve
+from ..linear.model import LiftedModel
 from .layout import Layout
 from .models.plants import as_plant
 from .models.point_delays import Model
@@ -29,16 +29,19 @@ _LONG_LOG = 30  # independent windows
 class Judge(NamedTuple):
     """The point-delay model on a lifting at least as fine as the learner's, and its optimum."""
 
-    lifting: Lifting
+    model: LiftedModel
     sizes: tuple[Array, Array]
-    F: Square
-    G: Float[Array, "d m"]
     W: Square
     R: Float[Array, "m m"]
     K: Gain
     P: Square
     stabilisable: Bool[Array, ""]
-    starts: Float[Array, "d m+n"]  # a kick through each input, then each constant history
+    starts: tuple[Array, Array]
+
+    def regret(self, K: Gain) -> Float[Array, "2"]:
+        """J/J* - 1 after a kick and from constant histories. It is inf if K is unstable."""
+        extra, stable = self.model.regret(K, self.K, self.R)
+        return jnp.where(stable, excess_ratios(self.starts, extra, self.P), np.inf)
 
 
 class Verdict(NamedTuple):
@@ -59,13 +62,10 @@ class Verdict(NamedTuple):
         return self.excess < 1e-7 + jnp.minimum(self.chance**2 / 4 + self.bias**2, 0.02)
 
 
-def lifted_model(
-    model: Model, lifting: Lifting, sizes: tuple[Any, Any], theta: Any = None
-) -> tuple[Array, Array]:
-    """(F, G) of the model, or of other coefficients at its lags."""
-    return lift(
-        as_plant(model.regression.theta if theta is None else theta, model.lags, True), lifting, sizes
-    )
+def lifted_model(model: Model, lifting: Lifting, sizes: tuple[Any, Any], theta: Any = None) -> LiftedModel:
+    """The model on a lifting, or other coefficients at its lags."""
+    plant = as_plant(model.regression.theta if theta is None else theta, model.lags, True)
+    return LiftedModel(*lift(plant, lifting, sizes), lifting)
 
 
 def appoint(
@@ -79,12 +79,10 @@ def appoint(
     lifting = Lifting(x_basis, u_basis, n, own.m, integral)
     # Up to the least size the judge does not depend on the layout's, so a batch of sizes shares one.
     sizes = layout.sizes(_LEAST_SIZE if own.size <= _LEAST_SIZE else jnp.maximum(layout.size, _LEAST_SIZE))
-    F, G = lifted_model(model, lifting, sizes)
-    W = state_weight(F, G @ solve(R, G.T), Q, integral, weight)
-    K, P, stabilisable = optimum(F, G, W, R)
-    kicks = jnp.pad(model.regression.theta[..., n:].sum(1), ((0, len(F) - n), (0, 0)))
-    starts = jnp.hstack([kicks, lifting.constants])
-    return Judge(lifting, sizes, F, G, W, R, K, P, stabilisable, starts)
+    lifted = lifted_model(model, lifting, sizes)
+    W = lifted.weight_with_integrators(Q, R, weight)
+    starts = excess_starts(as_plant(model.regression.theta, model.lags, True), lifting)
+    return Judge(lifted, sizes, W, R, *optimum(lifted.F, lifted.G, W, R), starts)
 
 
 def embedding(small: Lifting, large: Lifting) -> Float[np.ndarray, "small large"]:
@@ -94,22 +92,14 @@ def embedding(small: Lifting, large: Lifting) -> Float[np.ndarray, "small large"
     return scipy.linalg.block_diag(np.eye(small.n), *blocks, np.eye(len(small.integral)))
 
 
-def regret(judge: Judge, K: Gain) -> Float[Array, "2"]:
-    """J/J* - 1 on the model, after a kick and from constant histories. It is inf if K is unstable."""
-    extra, stable = lyapunov(judge.F - judge.G @ K, (K - judge.K).T @ judge.R @ (K - judge.K))
-    groups = np.repeat(np.eye(2), [len(K), judge.lifting.n], axis=0)
-    costs = [((matrix @ judge.starts) * judge.starts).sum(0) @ groups for matrix in (extra, judge.P)]
-    return jnp.where(stable, costs[0] / (costs[1] + 1e-300), np.inf)
-
-
 def verdict(judge: Judge, model: Model, rate: Array, K: Gain) -> Verdict:
     """Judge the gain K, given on the judge's lifting. `rate` is the log's bandwidth.
 
     An error Δ in the coefficients changes the loop, broken at the input, by Δ's response to the regressors
     that a signal added there would cause. The loop stays stable while that change is below one.
     """
-    n, s = judge.lifting.n, 1j * rate * np.geomspace(0.01, 100, 96)
-    plant, law = as_plant(model.regression.theta, model.lags, True), judge.lifting.controller(K)
+    n, s = judge.model.lifting.n, 1j * rate * np.geomspace(0.01, 100, 96)
+    plant, law = as_plant(model.regression.theta, model.lags, True), judge.model.lifting.controller(K)
     channels = np.r_[:n, -plant.m : 0]  # the loop's equations have the integrators between x and u
     response = _inverse(jax.vmap(lambda s: bordered(plant, law, s))(s))[:, channels][:, :, channels]
     shifts = jnp.exp(-s[:, None] * model.lags)
@@ -124,7 +114,7 @@ def verdict(judge: Judge, model: Model, rate: Array, K: Gain) -> Verdict:
     # A long log would have shown an unstable mode that the controller leaves alone. A short one may not have.
     anywhere = jnp.sqrt((jnp.diagonal(seen, axis1=1, axis2=2)[:, :n].real @ model.variance).max())
     chance = jnp.maximum(chance, _MOST_CHANCE * anywhere * (model.independent < _LONG_LOG))
-    excess = regret(judge, K)
+    excess = judge.regret(K)
     return Verdict(excess[0], excess.max(), chance, bias)
 
 
@@ -137,12 +127,12 @@ def supports_design(model: Model, theta: Array, rate: Array, delayed_input: bool
     layout = Layout(lifting, _LEAST_SIZE, model.mask[1:, :n].any(), model.mask[1:, n:].any(), None)
     sparse = model._replace(regression=model.regression._replace(theta=theta))
     judge = appoint(sparse, layout, jnp.eye(n), jnp.eye(m), (), None)
-    F, G = lifted_model(model, lifting, judge.sizes)
+    judge = judge._replace(model=lifted_model(model, lifting, judge.sizes))
     # The weights are a guess, so the limits are twice those for a controller that will be used. But where the
     # log leaves the structure open, every mode must be certain, as for a short log.
     ambiguous = (model.possible != model.mask).any()
     evidence = model._replace(independent=model.independent * ~ambiguous)
-    judged, slack = verdict(judge._replace(F=F, G=G), evidence, rate, judge.K), jnp.where(ambiguous, 1, 2)
+    judged, slack = verdict(judge, evidence, rate, judge.K), jnp.where(ambiguous, 1, 2)
     return ~judge.stabilisable | judged._replace(chance=judged.chance / slack, bias=judged.bias / slack).safe
 
 

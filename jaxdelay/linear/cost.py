@@ -12,8 +12,8 @@ from .. import checks
 from ..results import Result, Status, is_traced
 from .controller import Controller, as_controller
 from .lifting import Lifting
-from .matrix_equations import policy_value
-from .model import Frame, Model
+from .matrix_equations import Square, policy_value
+from .model import Frame, LiftedModel
 from .plant import DelaySystem
 from .refinement import Trial, refine
 from .resolution import require_liftable
@@ -92,7 +92,7 @@ def _refined(name: str, solve: Any, plant: DelaySystem, controller: Any, Q: Any,
 def _evaluate(
     plant: DelaySystem, law: Controller, Q: Any, R: Any, lifting: Lifting, frame: Frame | None
 ) -> Trial:
-    model, K = Model.of(plant, lifting, frame), lifting.gain(law)
+    model, K = LiftedModel.of(plant, lifting, frame), lifting.gain(law)
     P, stable = policy_value(model.F, model.G, model.weight(Q), R, model.from_z(K))
     value = ModelValue(model.value_on_z(P), lifting, plant.x_op, plant, K, R)
     return Trial(value, value.P, stable, model.cancels(P))
@@ -102,21 +102,21 @@ def _evaluate(
 def _excess(
     plant: DelaySystem, law: Controller, Q: Any, R: Any, lifting: Lifting, frame: Frame | None
 ) -> Trial:
-    model = Model.of(plant, lifting, frame)
+    model = LiftedModel.of(plant, lifting, frame)
     K, best, found = model.optimum_without_integrators(Q, R)
     extra, stable = model.regret(model.from_z(lifting.gain(law)), K, R)
     doubtful = ~found | model.cancels(best)
     best, extra = model.value_on_z(best), model.value_on_z(extra)
-    ratios = jnp.where(found, excess_ratios(plant, lifting, extra, best), np.nan)
+    ratios = jnp.where(found, excess_ratios(excess_starts(plant, lifting), extra, best), np.nan)
     return Trial(Excess(*jnp.where(stable, ratios, np.inf)), best + extra, stable, doubtful)
 
 
-def excess_ratios(
-    plant: DelaySystem, lifting: Lifting, extra: Float[Array, "d d"], best: Float[Array, "d d"]
-) -> Float[Array, "2"]:
-    """The value `extra` over the value `best`, after a kick and from constant histories."""
-    kicks = jnp.eye(lifting.dimension, plant.n) @ (plant.B + plant.Bd.sum(0))
-    starts = jnp.hstack([kicks, lifting.constants])
-    groups = np.repeat(np.eye(2), [plant.m, plant.n], axis=0)
-    above, below = (((P @ starts) * starts).sum(0) @ groups for P in (extra, best))
+def excess_starts(plant: DelaySystem, lifting: Lifting) -> tuple[Float[Array, "d m"], Float[Array, "d n"]]:
+    """z after a kick through each input, and for each constant history."""
+    return jnp.eye(lifting.dimension, plant.n) @ (plant.B + plant.Bd.sum(0)), lifting.constants
+
+
+def excess_ratios(starts: tuple[Array, Array], extra: Square, best: Square) -> Float[Array, "2"]:
+    """The value `extra` over the value `best`, summed over each group of `excess_starts`."""
+    above, below = (jnp.stack([jnp.vdot(z, P @ z) for z in starts]) for P in (extra, best))
     return above / jnp.where(above == 0, 1, below)

@@ -8,6 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
+from .matrix_equations import Square, optimum, policy_value, riccati_solution, solve
+
 Gain = Float[Array, "m d"]
 # From a gain to its value P, the improved gain, and whether the evaluation succeeded.
 Step = Callable[[Gain], tuple[Float[Array, "d d"], Gain, Bool[Array, ""]]]
@@ -43,3 +45,29 @@ def iterate(step: Step, K: Gain, delta: Any) -> Iteration:
     done, _ = jax.lax.while_loop(going, advance, (start, K))
     kept = jnp.minimum(np.arange(MOST_ITERATES), done.length - 1)
     return done._replace(K=done.K[kept], P=done.P[kept])
+
+
+def iterate_on_model(
+    F: Square, G: Float[Array, "d m"], W: Square, R: Float[Array, "m m"], first: Gain | None, delta: Any
+) -> Iteration:
+    """Policy iteration on z' = F z + G u, with a Lyapunov equation a step, or else its limit directly."""
+    if first is None:
+        K, P, found = optimum(F, G, W, R)
+        return Iteration(K[None], P[None], jnp.ones((), int), found, found)
+    F, G, W, R, first, delta = jax.lax.stop_gradient((F, G, W, R, first, delta))
+    improve = solve(R, G.T)
+
+    def evaluate_and_improve(K: Gain) -> tuple[Square, Gain, Bool[Array, ""]]:
+        P, stable = policy_value(F, G, W, R, K)
+        return P, improve @ P, stable
+
+    return iterate(evaluate_and_improve, first, delta)
+
+
+def limit(
+    F: Square, G: Float[Array, "d m"], W: Square, R: Float[Array, "m m"], run: Iteration
+) -> tuple[Gain, Square]:
+    """The gain and the value that `run` converged to, differentiable through the Riccati equation."""
+    improve = solve(R, G.T)
+    P = riccati_solution(F, G @ improve, W, run.P[-1])
+    return improve @ P, P

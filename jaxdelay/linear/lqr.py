@@ -7,16 +7,15 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Float, Int
 
 from .. import checks
 from ..results import Result, Status
 from .controller import Controller, as_controller
 from .design import Design, Iterates, Report
-from .iteration import Gain, Iteration, iterate
+from .iteration import iterate_on_model, limit
 from .lifting import Lifting
-from .matrix_equations import Square, optimum, policy_value, riccati_solution
-from .model import Frame, Model
+from .model import Frame, LiftedModel
 from .plant import DelaySystem
 from .refinement import Trial, refine
 from .resolution import require_liftable
@@ -132,12 +131,15 @@ def _solve(
     lifting: Lifting,
     frame: Frame | None,
 ) -> Trial:
-    model = Model.of(plant, lifting, frame)
+    model = LiftedModel.of(plant, lifting, frame)
     problem = model.F, model.G, model.weight_with_integrators(Q, R, weight), R
-    if first is None:
-        K, P, run, result = _direct(*problem)
-    else:
-        K, P, run, result = _iterated(*problem, model.from_z(lifting.gain(first)))
+    run = iterate_on_model(*problem, None if first is None else model.from_z(lifting.gain(first)), _DELTA)
+    K, P = limit(*problem, run)
+    result = Result.first(
+        (~run.evaluated & (run.length == 1) & (first is not None), LqrStatus.UNSTABLE_INITIAL),
+        (~run.evaluated, LqrStatus.NOT_STABILISABLE),
+        (~run.converged, LqrStatus.ITERATION_STALLED),
+    )
     doubtful = ~result.ok | model.cancels(P)
     K, P, point = model.to_z(K), model.value_on_z(P), (plant.x_op, plant.u_op)
     pieces = max(lifting.x_basis.pieces, lifting.u_basis.pieces)
@@ -149,32 +151,3 @@ def _solve(
         LqrReport(*map(jnp.asarray, (lifting.size, pieces, len(model.F), np.nan, run.length - 1))),
     )
     return Trial(design, P, run.evaluated, doubtful)
-
-
-def _direct(
-    F: Square, G: Float[Array, "d m"], W: Square, R: Float[Array, "m m"]
-) -> tuple[Gain, Square, Iteration, Result]:
-    K, P, found = optimum(F, G, W, R)
-    run = Iteration(K[None], P[None], jnp.ones((), int), found, found)
-    return K, P, run, Result.first((~found, LqrStatus.NOT_STABILISABLE))
-
-
-def _iterated(
-    F: Square, G: Float[Array, "d m"], W: Square, R: Float[Array, "m m"], first: Gain
-) -> tuple[Gain, Square, Iteration, Result]:
-    """Policy iteration. Only its limit is differentiated, implicitly."""
-    improve = jnp.linalg.solve(R, G.T)
-    fixed, fixed_improve, first = jax.lax.stop_gradient(((F, G, W, R), improve, first))
-
-    def evaluate_and_improve(K: Gain) -> tuple[Square, Gain, Bool[Array, ""]]:
-        P, stable = policy_value(*fixed, K)
-        return P, fixed_improve @ P, stable
-
-    run = iterate(evaluate_and_improve, first, _DELTA)
-    P = riccati_solution(F, G @ improve, W, run.P[-1])
-    result = Result.first(
-        (~run.evaluated & (run.length == 1), LqrStatus.UNSTABLE_INITIAL),
-        (~run.evaluated, LqrStatus.NOT_STABILISABLE),
-        (~run.converged, LqrStatus.ITERATION_STALLED),
-    )
-    return improve @ P, P, run, result

@@ -13,7 +13,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float
+from jax.scipy.linalg import cho_factor, cho_solve
+from jaxtyping import Array, ArrayLike, Bool, Float
 
 Square = Float[Array, "d d"]
 Solved = tuple[Square, Bool[Array, ""]]
@@ -33,6 +34,18 @@ def one_at_a_time(function: Callable[..., Any]) -> Callable[..., Any]:
     """
     looped = jax.custom_batching.sequential_vmap(function)
     return jax.jit(lambda *arrays: (looped if jax.default_backend() == "cpu" else function)(*arrays))
+
+
+_cholesky_solve = one_at_a_time(lambda matrix, rhs: cho_solve(cho_factor(matrix, lower=True), rhs))
+
+
+@jax.jit
+def solve(matrix: Square, rhs: Float[ArrayLike, "d ..."]) -> Float[Array, "d ..."]:
+    """matrix⁻¹ rhs by Cholesky's method. It is NaN unless `matrix` is positive definite."""
+    fixed = jax.lax.stop_gradient(matrix)
+    return jax.lax.custom_linear_solve(
+        lambda x: matrix @ x, rhs, lambda _, b: _cholesky_solve(fixed, b), symmetric=True
+    )
 
 
 def _inverse(matrix: Square) -> Square:
@@ -164,16 +177,10 @@ def optimum(
     F: Square, G: Float[Array, "d m"], W: Square, R: Float[Array, "m m"]
 ) -> tuple[Float[Array, "m d"], Square, Bool[Array, ""]]:
     """The stabilising gain K of least `policy_value`, that value, and whether there is such a gain."""
-    improve = jax.scipy.linalg.solve(R, G.T, assume_a="pos")
+    improve = solve(R, G.T)
     P, ok = _riccati(*jax.lax.stop_gradient((F, G, improve, W)))
     P = riccati_solution(F, G @ improve, W, P)
     return improve @ P, P, ok
-
-
-def riccati(F: Square, S: Square, W: Square) -> Solved:
-    """The stabilising P with F'P + P F - P S P + W = 0, and whether there is one."""
-    P, ok = _riccati(*jax.lax.stop_gradient((F, S, jnp.eye(len(F)), W)))
-    return riccati_solution(F, S, W, P), ok
 
 
 @jax.custom_jvp

@@ -21,7 +21,7 @@ class Frame(NamedTuple):
     back: Square
 
 
-class Model(NamedTuple):
+class LiftedModel(NamedTuple):
     """ξ' = F ξ + G u, where ξ is z without its unread histories, and in `frame` if there is one.
 
     The integrators come last in any frame. Gains and values are on ξ unless stated.
@@ -33,7 +33,7 @@ class Model(NamedTuple):
     frame: Frame | None = None
 
     @classmethod
-    def of(cls, plant: DelaySystem, lifting: Lifting, frame: Frame | None = None) -> "Model":
+    def of(cls, plant: DelaySystem, lifting: Lifting, frame: Frame | None = None) -> "LiftedModel":
         F, G = lift(plant, lifting)
         if lifting.unread:
             F, G = F[lifting.live][:, lifting.live], G[lifting.live]
@@ -105,7 +105,7 @@ def _without_noise(matrix: Array, share: float, axis: int | None = None) -> Arra
 
 def closed_loop(plant: DelaySystem, controller: Any, lifting: Lifting) -> Square:
     """The lifted loop's matrix, which is computed by NumPy unless something is traced."""
-    model = Model.of(plant, lifting)
+    model = LiftedModel.of(plant, lifting)
     return model.F if controller is None else model.F - model.G @ model.from_z(lifting.gain(controller))
 
 
@@ -115,7 +115,7 @@ def modal_frame(plant: DelaySystem, lifting: Lifting) -> Frame:
     Such a mode is a prediction of the state over the delay. Where it grows by much in that time, an input
     reaches it only as a small difference between large entries of z.
     """
-    F = Model.of(plant, lifting).F
+    F = LiftedModel.of(plant, lifting).F
     k, span = len(F) - len(lifting.integral), lifting.span
     balanced, (units, _) = scipy.linalg.matrix_balance(F[:k, :k], permute=False, separate=True)
     _, Z, _ = scipy.linalg.schur(balanced, sort=lambda real, _: real * span < -1)

@@ -8,7 +8,6 @@ from jaxtyping import Array, Float
 
 from .. import checks
 from ..results import JaxdelayError, is_traced
-from .matrix_equations import riccati
 
 
 def integral_action(
@@ -41,21 +40,3 @@ def default_integral_weight(
     """
     i = np.array(integral)
     return jnp.diag(Q[i, i] * (Q[i, i] / (4 * P[i, i])) ** 2)
-
-
-def state_weight(
-    F: Float[Array, "d d"],
-    S: Float[Array, "d d"],
-    Q: Float[Array, "n n"],
-    integral: tuple[int, ...],
-    weight: Any,
-) -> Float[Array, "d d"]:
-    """The W of the cost z'W z, for the model z' = F z + G u with S = G R⁻¹G' and the integrators last."""
-    rest = len(F) - len(integral)
-    W = jnp.pad(Q, (0, len(F) - len(Q)))
-    if not integral:
-        return W
-    if weight is None:
-        P, _ = riccati(F[:rest, :rest], S[:rest, :rest], W[:rest, :rest])
-        weight = default_integral_weight(W, P, integral)
-    return W.at[rest:, rest:].set(weight)

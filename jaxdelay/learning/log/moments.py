@@ -11,8 +11,9 @@ import scipy.linalg
 from jaxtyping import Array, Float
 
 from ...linear.basis import gauss, legendre
+from ...linear.matrix_equations import solve
 from ...results import is_traced
-from ..algebra import masked, solve
+from ..algebra import masked
 from ..staging import eagerly
 from .cells import Cells
 from .record import Record

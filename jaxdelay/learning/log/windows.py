@@ -15,6 +15,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float
 
 from ... import checks
+from ...compiled import records
 from .cells import CELLS_PER_SPAN, MARGIN, STRIDE, Cells
 from .record import Record
 
@@ -33,8 +34,7 @@ def bump(s: Array) -> Array:
     return jnp.maximum(1 - s * s, 0) ** 8
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
+@records.record
 class Windows:
     """The windows laid over a log's cells.
 
@@ -46,7 +46,7 @@ class Windows:
     width: Float[Array, ""]
     room: Float[Array, ""] | float = 0.0
     own_inputs: Bool[Array, ""] | None = None
-    scale: int = dataclasses.field(default=1, metadata={"static": True})  # times the usual taps and stride
+    scale: int = dataclasses.field(default=1, metadata=records.STATIC)  # times the usual taps and stride
 
     @classmethod
     def quiet(cls, record: Record) -> "Windows":

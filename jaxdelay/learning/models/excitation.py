@@ -4,7 +4,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
-from ..algebra import solve
+from ...linear.matrix_equations import solve
 from ..log.record import Record
 from ..status import LearnStatus
 from .survey import Survey

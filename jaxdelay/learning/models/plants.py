@@ -6,8 +6,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
+from ...linear.matrix_equations import solve
 from ...linear.plant import DelaySystem
-from ..algebra import solve
 from ..log.record import Units
 from .point_delays import Model
 

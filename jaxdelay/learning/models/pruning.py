@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
-from ..algebra import solve
+from ...linear.matrix_equations import solve
 from ..log.cells import Cells
 from ..log.moments import Sums, over_log
 from ..log.record import Record

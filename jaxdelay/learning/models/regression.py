@@ -7,7 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
-from ..algebra import masked, quadratic, solve
+from ...linear.matrix_equations import solve
+from ..algebra import masked, quadratic
 from ..log.cells import Cells
 from ..log.moments import Moments, Sums, window_sums
 from ..log.windows import Windows

@@ -11,7 +11,9 @@ import multiprocessing
 import os
 import pkgutil
 import re
+import sys
 import tempfile
+import traceback
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
@@ -20,6 +22,8 @@ import pandas as pd
 from . import cases
 from .cases import INTERFACES
 from .measure import once, peak_megabytes, repeated, show
+
+MODULES = [module.name for module in pkgutil.iter_modules(cases.__path__)]
 
 
 def listed(module):
@@ -59,16 +63,23 @@ def main():
     parser.add_argument("--only", nargs="+", choices=INTERFACES, default=INTERFACES)
     parser.add_argument("--out", type=Path, help="a CSV file for the figures")
     args = parser.parse_args()
-    skipped, table = set(INTERFACES) - set(args.only), []
-    for module in pkgutil.iter_modules(cases.__path__):
-        for index, case in enumerate(listed(module.name)):
+    skipped, table, failed = set(INTERFACES) - set(args.only), [], []
+    for module in MODULES:
+        for index, case in enumerate(listed(module)):
             if re.search(args.pattern, title := f"{case.function}: {case.input}"):
                 print(title, flush=True)
                 names = {"function": case.function, "input": case.input}
-                table += [names | row for row in rows(module.name, index, skipped)]
+                try:
+                    table += [names | row for row in rows(module, index, skipped)]
+                except Exception:
+                    # The other cases take too long to lose.
+                    traceback.print_exc()
+                    failed.append(title)
                 if args.out:
                     pd.DataFrame(table).to_csv(args.out, index=False, float_format="%.3g")
     show(table)
+    if failed:
+        sys.exit(f"These cases failed: {failed}")
 
 
 if __name__ == "__main__":

@@ -19,7 +19,7 @@ from .stepping.problem import Problem
 from .stepping.response import respond
 from .stepping.sources import changes, source
 
-# Each step solves a dense system of 16 unknowns for each channel.
+# At worst a step factorises a dense system of 16 unknowns for each channel.
 MOST_CHANNELS = 400
 
 

@@ -1,5 +1,6 @@
 """Distributed delays as sums over point delays."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -8,6 +9,8 @@ from jaxtyping import Array, Float
 
 from .. import checks
 from ..results import JaxdelayError, is_traced
+
+_gauss = functools.cache(np.polynomial.legendre.leggauss)
 
 
 def distributed_delay(
@@ -27,7 +30,7 @@ def distributed_delay(
         raise JaxdelayError(
             f"The delays need 0 <= shortest <= longest, but run from {shortest} to {longest}."
         )
-    points, weights = np.polynomial.legendre.leggauss(checks.count("nodes", nodes, 1_000))
+    points, weights = _gauss(checks.count("nodes", nodes, 1_000))
     half = (longest - shortest) / 2
     delays, weights = shortest + half * (points + 1), half * weights
     if kernel is None:

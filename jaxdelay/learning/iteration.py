@@ -147,7 +147,7 @@ def _result(problem: methods.Problem, solved: methods.Solution, held: Array) -> 
         (verify & ~trusted, LearnStatus.UNCERTAIN),
         (~(run.evaluated & run.converged) | (verify & ~solved.verdict.safe), LearnStatus.NOT_CONVERGED),
         # A user who fixes the basis may want to see what too small a one does.
-        (verify & (solved.verdict.kick > 1) & ~summary.given[0], LearnStatus.FAR_FROM_OPTIMAL),
+        (verify & (solved.verdict.excess > 1) & ~summary.given[0], LearnStatus.FAR_FROM_OPTIMAL),
         (~held, LearnStatus.NO_EQUILIBRIUM),
     )
     return Result(jnp.where(summary.result.ok, result.code, summary.result.code), LearnStatus)

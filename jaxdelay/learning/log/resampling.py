@@ -3,6 +3,8 @@
 The time stamps alone decide the weights, so the samples may be traced.
 """
 
+import itertools
+import math
 from typing import Any, NamedTuple
 
 import jax
@@ -25,6 +27,23 @@ class Stretch(NamedTuple):
     xs: Float[Array, "samples n"]
     us: Float[Array, "samples m"]
     held: Float[Array, "samples m"]
+
+
+class _Uneven(NamedTuple):
+    """Samples between two gaps. `tick` is the logger's interval, or inf if it kept to no clock."""
+
+    ts: np.ndarray
+    xs: Float[Array, "samples n"]
+    us: Float[Array, "samples m"]
+    tick: float
+
+    def ticks(self, rows: slice) -> np.ndarray:
+        """How many of the logger's intervals each step spans: several where rows were dropped."""
+        return np.maximum(np.rint(np.diff(self.ts[rows]) / self.tick), 1)
+
+    def interval(self) -> float:
+        count = sum(self.ticks(rows).sum() for rows in pieces(len(self.ts), False, overlap=1))
+        return (self.ts[-1] - self.ts[0]) / count
 
 
 def as_runs(data: Any) -> list[Trajectory]:
@@ -57,16 +76,13 @@ def even_stretches(runs: list[Trajectory], span: Any) -> tuple[list[Stretch], An
         stretches = [Stretch(run.xs, run.us, run.us) for run in runs if len(run.ts) >= _FEWEST_SAMPLES]
     else:
         parts = [part for run in runs for part in _between_gaps(run, 0.0 if is_traced(span) else span)]
-        ticks = [_ticks(ts) for ts, _ in parts]
-        intervals = (ts[-1] / spans.sum() for (ts, _), spans in zip(parts, ticks, strict=True))
-        dt, uneven = min(intervals, default=1.0), np.False_
-        if sum(ts[-1] for ts, _ in parts) > _MOST_SAMPLES * dt:
+        dt, uneven = min((part.interval() for part in parts), default=1.0), np.False_
+        if sum(part.ts[-1] - part.ts[0] for part in parts) > _MOST_SAMPLES * dt:
             raise JaxdelayError(
                 f"At the finest run's interval of {dt:g}, the log has over {_MOST_SAMPLES:,} samples. Check "
                 "that every run uses the same unit of time."
             )
-        n = runs[0].xs.shape[1]
-        stretches = [_resample(*part, spans, n, dt) for part, spans in zip(parts, ticks, strict=True)]
+        stretches = [_resample(part, dt) for part in parts]
     if not stretches:
         raise JaxdelayError(LearnStatus.TOO_SHORT.message)
     return stretches, dt, uneven
@@ -81,24 +97,25 @@ def _on_clock(ts: Float[Array, " samples"], dt: Any) -> Any:
     return (dt > 0) & (error <= 1e-4 * dt + 4e-16 * xp.abs(ts[-1]))
 
 
-def _between_gaps(run: Trajectory, span: float) -> list[tuple[np.ndarray, Float[Array, "samples channels"]]]:
-    """Times from zero and samples of [x, u], repeated stamps averaged, for each stretch without a gap."""
-    xp = checks.namespace(run)
-    ts, ys = np.asarray(run.ts) - float(run.ts[0]), xp.hstack([run.xs, run.us])
+def _between_gaps(run: Trajectory, span: float) -> list[_Uneven]:
+    """Each stretch without a gap, with repeated stamps averaged."""
+    ts, xs, us = np.asarray(run.ts), run.xs, run.us
     steps = np.diff(ts)
     if not steps.any():
         return []
-    usual, long = np.quantile(_some(steps[steps > 0]), [0.5, 0.9])
+    some = _some(steps) if _some(steps).any() else steps
+    usual, long = np.quantile(some[some > 0], [0.5, 0.9])
     # Stamps that all but coincide would make the interpolation amplify noise.
-    edges = np.flatnonzero(np.r_[True, steps > 0.15 * long, True])
-    if len(edges) <= len(ts):
+    if not (apart := steps > 0.15 * long).all():
+        edges = np.flatnonzero(np.r_[True, apart, True])
         sizes = np.diff(edges)
-        ts = np.add.reduceat(ts, edges[:-1]) / sizes
-        ys = ys[0] + xp.diff(_running_sum(ys - ys[0])[edges], axis=0) / sizes[:, None]
+        ts = np.add.reduceat(ts - ts[0], edges[:-1]) / sizes
+        sums = (_running_sum(ys - ys[0])[edges] for ys in (xs, us))
+        xs, us = (ys[0] + (s[1:] - s[:-1]) / sizes[:, None] for ys, s in zip((xs, us), sums, strict=True))
         steps = np.diff(ts)
     cuts = np.flatnonzero(np.r_[True, steps > max(4.5 * usual, 3 * long, span / 20), True])
-    kept = np.diff(cuts) >= _FEWEST_SAMPLES
-    return [(ts[a:b] - ts[a], ys[a:b]) for a, b in zip(cuts[:-1][kept], cuts[1:][kept], strict=True)]
+    kept = [(a, b) for a, b in itertools.pairwise(cuts) if b - a >= _FEWEST_SAMPLES]
+    return [_Uneven(ts[a:b], xs[a:b], us[a:b], _tick(_some(steps[a : b - 1]))) for a, b in kept]
 
 
 def _some(values: np.ndarray) -> np.ndarray:
@@ -106,37 +123,40 @@ def _some(values: np.ndarray) -> np.ndarray:
     return values if len(values) <= 2**16 else np.random.default_rng(0).choice(values, 2**16)
 
 
-def _ticks(ts: np.ndarray) -> np.ndarray:
-    """How many of the logger's intervals each step spans: several where rows were dropped."""
-    ticks = np.diff(ts)
-    some = _some(ticks)
-    usual = np.median(some)
-    clocked = np.mean(abs(some / usual - (some / usual).round()) < 0.25) > 0.9
-    return np.maximum(np.rint(ticks / usual), 1) if clocked else np.ones_like(ticks)
+def _tick(steps: np.ndarray) -> float:
+    usual = float(np.median(steps))
+    return usual if np.mean(abs(steps / usual - np.rint(steps / usual)) < 0.25) > 0.9 else np.inf
 
 
-def _resample(
-    ts: np.ndarray, ys: Float[Array, "samples channels"], ticks: np.ndarray, n: int, dt: float
-) -> Stretch:
-    # The input went on changing during dropped rows, so those are filled in before it is held.
-    us = ys[:, n:] - ys[0, n:]
-    levels = us[:-1] + (us[1:] - us[:-1]) * (0.5 - 0.5 / ticks[:, None])
-    areas = _running_sum(levels * np.diff(ts)[:, None])
+def _resample(part: _Uneven, dt: float) -> Stretch:
+    """Cubic interpolation on the even clock, and the held input's mean over each interval."""
 
-    def piece(rows: slice) -> Stretch:
-        grid = dt * np.arange(rows.start, rows.stop + 1)
+    def piece(cells: slice) -> Stretch:
+        grid = dt * np.arange(cells.start, cells.stop + 1)
+        first, last = np.searchsorted(part.ts, part.ts[0] + grid[[0, -1]])
+        rows = slice(max(first - 4, 0), last + 4)
+        ts, xs, us = part.ts[rows] - part.ts[0], part.xs[rows], part.us[rows]
         before = np.clip(np.searchsorted(ts, grid, side="right") - 1, 0, len(ts) - 2)
         near = np.clip(before[:-1] - 1, 0, len(ts) - 4) + np.arange(4)[:, None]
-        nodes = ts[near]
-        cubic: Any = 0.0
-        for i in range(4):
-            a, b, c = ((grid[:-1] - nodes[j]) / (nodes[i] - nodes[j]) for j in range(4) if j != i)
-            cubic = cubic + (a * b * c)[:, None] * ys.take(near[i], axis=0)
-        area = areas.take(before, 0) + levels.take(before, 0) * (grid - ts[before])[:, None]
-        return Stretch(cubic[:, :n], cubic[:, n:], ys[0, n:] + (area[1:] - area[:-1]) / dt)
+        weights = _lagrange(ts[near], grid[:-1])
+        cubic: Any = (
+            sum(w[:, None] * ys.take(k, 0) for w, k in zip(weights, near, strict=True)) for ys in (xs, us)
+        )
+        # The input went on changing during dropped rows, so those are filled in before it is held.
+        levels = us[:-1] - us[0] + (us[1:] - us[:-1]) * (0.5 - 0.5 / part.ticks(rows)[:, None])
+        area = _running_sum(levels * np.diff(ts)[:, None]).take(before, 0)
+        area += levels.take(before, 0) * (grid - ts[before])[:, None]
+        return Stretch(next(cubic), next(cubic), us[0] + (area[1:] - area[:-1]) / dt)
 
-    parts = map(piece, pieces(int(ts[-1] / dt + 1e-3) + 1, is_traced(ys)))
-    return Stretch(*map(checks.namespace(ys).concatenate, zip(*parts, strict=True)))
+    parts = map(piece, pieces(int((part.ts[-1] - part.ts[0]) / dt + 1e-3) + 1, is_traced(part)))
+    return Stretch(*map(checks.namespace(part).concatenate, zip(*parts, strict=True)))
+
+
+def _lagrange(nodes: Float[np.ndarray, "4 times"], times: np.ndarray) -> list[np.ndarray]:
+    """The weight of each node in the cubic through all four."""
+    return [
+        math.prod((times - nodes[j]) / (nodes[i] - nodes[j]) for j in range(4) if j != i) for i in range(4)
+    ]
 
 
 def _running_sum(rows: Float[Array, "rows channels"]) -> Float[Array, "rows+1 channels"]:

@@ -18,6 +18,7 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import pandas as pd
+from threadpoolctl import threadpool_limits
 
 from . import cases
 from .cases import INTERFACES
@@ -38,6 +39,9 @@ def timed(module, index, done):
         if not calls:
             return None, 0
         name, call = calls[0]
+        if name not in INTERFACES:
+            # NumPy and SciPy each bring a BLAS, and their threads slow each other many times over.
+            threadpool_limits(1, "blas")
         with peak_megabytes() as peak:
             cold = once(call)
         each = repeated(call, 0.3) / getattr(call, "jobs", 1)

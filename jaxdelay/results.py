@@ -5,6 +5,7 @@ from typing import Any, Self, TypeVar
 
 import equinox as eqx
 import jax
+import jax.extend  # for the reason in __init__.py
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Int

@@ -5,7 +5,6 @@ from functools import cache, partial
 
 import jax.numpy as jnp
 import numpy as np
-from threadpoolctl import threadpool_limits
 
 import jaxdelay as jd
 from jaxdelay.linear.model import closed_loop
@@ -57,11 +56,6 @@ class Dense:
 
 
 @cache
-def one_thread():
-    """NumPy and SciPy each bring a BLAS, and their threads slow each other many times over."""
-    threadpool_limits(1)
-
-
 def agreeing(theirs, ours):
     def error(answer):
         expected = np.asarray(ours())
@@ -69,11 +63,7 @@ def agreeing(theirs, ours):
         assert distance < 1e-5, (answer, expected)
         return distance
 
-    def call():
-        one_thread()
-        return theirs()
-
-    return scored(call, error)
+    return scored(theirs, error)
 
 
 def lqr(case, **plain):

@@ -111,8 +111,10 @@ def test_behind_an_input_delay_the_optimum_is_the_predictor(A, B, tau, R):
     A, B, theta = np.array(A, float), np.array(B)[:, None], -tau * np.array([0.01, 0.3, 0.9])
     gain = B.T @ scipy.linalg.solve_continuous_are(A, B, np.eye(2), R) / R
     controller = jd.lqr(jd.DelaySystem(A, tau=tau, Bd=B), 1, R).controller
-    close(controller.K0, gain @ scipy.linalg.expm(A * tau), 7)
-    close(controller.Ku(theta), [gain @ scipy.linalg.expm(-A * t) @ B for t in theta], 7)
+    # A growth of exp(16) over the delay leaves the seventh digit to the processor's rounding.
+    digits = 6 if np.linalg.eigvals(A).real.max() * tau > 15 else 7
+    close(controller.K0, gain @ scipy.linalg.expm(A * tau), digits)
+    close(controller.Ku(theta), [gain @ scipy.linalg.expm(-A * t) @ B for t in theta], digits)
 
 
 def test_a_predictor_of_fast_growth_has_its_cost():

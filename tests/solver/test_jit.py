@@ -1,5 +1,7 @@
 """Compilation, memory, long runs and dense output."""
 
+import subprocess
+import sys
 import types
 
 import jax
@@ -122,3 +124,16 @@ def test_a_run_may_have_no_length_or_repeated_outputs():
 def test_f_may_use_what_cannot_be_compiled_into_one_loop(states, identity):
     xs = jd.solve(lambda t, x, z, _: -identity(z[0]).ravel(), np.ones(states), [0, 1.5], 0.3).xs
     np.testing.assert_allclose(xs[-1], decay_from_one(1.5, tau=0.3), atol=1e-8)
+
+
+def test_a_first_call_under_jit_is_compiled_once():
+    """Loading the solver's modules inside the trace must not void the program that is being built."""
+    script = """
+import jax, jaxdelay as jd
+decay = jax.jit(lambda p: jd.solve(lambda t, x, lagged, p: -p * lagged[0], 1.0, [0, 1], 1, p, throw=False).xs)
+decay(0.2)
+with jax.log_compiles():
+    decay(0.3)
+"""
+    run = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
+    assert "Compiling" not in run.stderr

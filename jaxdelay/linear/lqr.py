@@ -7,14 +7,15 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from .. import checks
 from ..results import Result, Status
 from .controller import Controller, as_controller
 from .design import Design, Iterates, Report
-from .iteration import iterate_on_model, limit
+from .iteration import Gain, iterate_on_model, limit
 from .lifting import Lifting
+from .matrix_equations import lyapunov
 from .model import Frame, LiftedModel
 from .plant import DelaySystem
 from .refinement import Trial, refine
@@ -135,6 +136,8 @@ def _solve(
     problem = model.F, model.G, model.weight_with_integrators(Q, R, weight), R
     run = iterate_on_model(*problem, None if first is None else model.from_z(lifting.gain(first)), _DELTA)
     K, P = limit(*problem, run)
+    if frame is not None:
+        run = run._replace(evaluated=run.evaluated & _decays(*jax.lax.stop_gradient((plant, model, K))))
     result = Result.first(
         (~run.evaluated & (run.length == 1) & (first is not None), LqrStatus.UNSTABLE_INITIAL),
         (~run.evaluated, LqrStatus.NOT_STABILISABLE),
@@ -151,3 +154,10 @@ def _solve(
         LqrReport(*map(jnp.asarray, (lifting.size, pieces, len(model.F), np.nan, run.length - 1))),
     )
     return Trial(design, P, run.evaluated, doubtful)
+
+
+def _decays(plant: DelaySystem, model: LiftedModel, K: Gain) -> Bool[Array, ""]:
+    """Whether the loop decays faster than rounding alone makes a mode on the axis that Q does not weigh."""
+    A, eye = plant.A + plant.Ad.sum(0), jnp.eye(len(model.F))
+    slowest = 1e-7 * jnp.minimum(1 / model.lifting.span, abs(A * A.T).max() ** 0.5)
+    return lyapunov(model.F - model.G @ K + slowest * eye, eye)[1]

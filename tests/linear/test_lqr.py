@@ -125,9 +125,10 @@ def test_a_predictor_of_fast_growth_has_its_cost():
 
 @pytest.mark.parametrize(("rate", "reach", "weight"), [(1, 0, 1), (0, 0, 1), (0, 1, 0)])
 def test_a_change_of_frame_does_not_turn_rounding_into_a_solution(rate, reach, weight):
-    plant = jd.DelaySystem(TURN @ np.diag([rate, -1]) @ TURN.T, tau=1, Bd=TURN @ [reach, 1])
-    design = jd.lqr(plant, TURN @ np.diag([weight, 1]) @ TURN.T, 1, throw=False)
-    assert design.result.name == "NOT_STABILISABLE"
+    for turn in TURN, *np.linalg.qr(np.random.default_rng(0).normal(size=(12, 2, 2)))[0]:
+        plant = jd.DelaySystem(turn @ np.diag([rate, -1]) @ turn.T, tau=1, Bd=turn @ [reach, 1])
+        design = jd.lqr(plant, turn @ np.diag([weight, 1]) @ turn.T, 1, throw=False)
+        assert design.result.name == "NOT_STABILISABLE"
 
 
 def test_a_tiny_delay_gives_the_ordinary_riccati_gain():

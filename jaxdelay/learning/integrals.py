@@ -133,11 +133,9 @@ def integrals(
     )
     summary = Summary(record, found, layout, moments, None, width, given, settings)
     names = runs[0].state_names, runs[0].input_names
-    return (
-        Integrals(summary, (cells, windows), names).resized(layout.size)
-        if paper
-        else Integrals(summary, None, names)
-    )
+    if paper:
+        return Integrals(summary, (cells, windows), names).resized(layout.size)
+    return Integrals(summary, None, names)
 
 
 def _windows(record: Record, width: Any, settings: Settings) -> tuple[Windows, Any]:

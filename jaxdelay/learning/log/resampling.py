@@ -152,7 +152,7 @@ def _resample(part: _Uneven, dt: float) -> Stretch:
     return Stretch(*map(checks.namespace(part).concatenate, zip(*parts, strict=True)))
 
 
-def _lagrange(nodes: Float[np.ndarray, "4 times"], times: np.ndarray) -> list[np.ndarray]:
+def _lagrange(nodes: Float[np.ndarray, "4 times"], times: np.ndarray) -> list[Any]:
     """The weight of each node in the cubic through all four."""
     return [
         math.prod((times - nodes[j]) / (nodes[i] - nodes[j]) for j in range(4) if j != i) for i in range(4)

@@ -138,7 +138,7 @@ def _result(problem: methods.Problem, solved: methods.Solution, held: Array) -> 
     if verify and problem.first is not None:
         start = Judge.regret(*jax.lax.stop_gradient((judge, problem.first @ problem.embedding)))
         unstable_start = ~jnp.isfinite(start).all()
-    trusted = ~jnp.isfinite(solved.verdict.excess) | solved.verdict.safe
+    trusted = ~jnp.isfinite(solved.verdict.excess) | solved.verdict.trusted(summary.found)
     result = Result.first(
         (verify & _too_coarse(judge, problem.rate), LearnStatus.BASIS_TOO_SMALL),
         (verify & ~judge.stabilisable, LearnStatus.NOT_STABILISABLE),

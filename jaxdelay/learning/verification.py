@@ -18,6 +18,7 @@ from ..linear.model import LiftedModel
 from .layout import Layout
 from .models.plants import as_plant
 from .models.point_delays import Model
+from .models.survey import Survey
 
 # A judge with fewer Legendre functions than this could be wrong about stability.
 _LEAST_SIZE = 8
@@ -55,6 +56,12 @@ class Verdict(NamedTuple):
     @property
     def safe(self) -> Bool[Array, ""]:
         return jnp.isfinite(self.excess) & (self.chance < _MOST_CHANCE) & (self.bias < _MOST_BIAS)
+
+    def trusted(self, found: Survey) -> Bool[Array, ""]:
+        """`safe`, with half the room for chance where extra terms may mimic a delay that is out of reach."""
+        # Instruments leave even a good log that uncertain.
+        suspect = ~(found.model.plain | found.open_loop | found.disturbed)
+        return self.safe & (~suspect | (self.chance < _MOST_CHANCE / 2))
 
     @property
     def consistent(self) -> Bool[Array, ""]:

@@ -90,3 +90,8 @@ def test_large_cancelling_terms_do_not_beat_the_true_structure():
 def test_a_safe_controller_that_is_far_from_the_optimum_is_refused():
     with pytest.raises(jd.JaxdelayError, match="over twice the optimum"):
         campaign.default(campaign.draw(5373))
+
+
+def test_extra_terms_that_hide_too_short_a_delay_are_not_trusted():
+    with pytest.raises(jd.JaxdelayError, match="too uncertain"):
+        campaign.default(campaign.draw(9391))

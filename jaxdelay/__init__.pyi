@@ -19,7 +19,6 @@ from .learning.integrals import integrals as integrals
 from .learning.iteration import policy_iteration as policy_iteration
 from .learning.learn import learn as learn
 from .learning.options import Safeguards as Safeguards
-from .learning.status import LearnStatus as LearnStatus
 from .linear.basis import Kernel as Kernel
 from .linear.basis import Legendre as Legendre
 from .linear.controller import Controller as Controller
@@ -33,6 +32,7 @@ from .linear.plant import DelaySystem as DelaySystem
 from .linear.sampled import SampledController as SampledController
 from .linear.simulate import simulate as simulate
 from .linear.value import Value as Value
+from .refusals import LearnStatus as LearnStatus
 from .results import JaxdelayError as JaxdelayError
 from .results import Result as Result
 from .signals import Signal as Signal

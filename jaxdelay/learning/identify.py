@@ -11,14 +11,16 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from .. import checks
+from ..compiled.staging import eagerly, either
+from ..data.resampling import as_runs
 from ..linear.design import Report
 from ..linear.plant import DelaySystem
+from ..refusals import LearnStatus
 from ..results import JaxdelayError, Result, is_traced
 from ..trajectory import Trajectory
 from .layout import distinct_delays
 from .log.cells import Cells
 from .log.record import Record, condition
-from .log.resampling import as_runs
 from .log.windows import Windows
 from .models import excitation
 from .models.plants import as_plant, operating_point, unscaled
@@ -27,8 +29,6 @@ from .models.pruning import Pruned, pruned
 from .models.replay import replay
 from .models.survey import Survey, allowed_structures, survey
 from .report import in_words
-from .staging import eagerly, either
-from .status import LearnStatus
 from .verification import supports_design
 
 

@@ -10,18 +10,18 @@ import numpy as np
 from jaxtyping import Array, Bool, Float
 
 from .. import checks
+from ..compiled.staging import eagerly, either
+from ..data.resampling import as_runs
 from ..results import JaxdelayError, Result, is_traced
 from .features import Features, features
 from .layout import LEAST_SIZE, MOST_SIZE, Layout, choose_layout, distinct_delays, require_room
 from .log.cells import Cells
 from .log.record import Record, condition
-from .log.resampling import as_runs
 from .log.windows import Windows
 from .models import excitation
 from .models.survey import Survey, allowed_structures, survey
 from .options import Safeguards, Settings, Shape
 from .products import Products, window_products
-from .staging import eagerly, either
 
 # The width, in cells, of the least smoothing that gives an accurate derivative.
 _LEAST_SMOOTHING = 12

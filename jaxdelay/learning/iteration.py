@@ -17,13 +17,13 @@ from ..linear.lifting import Lifting
 from ..linear.plant import DelaySystem
 from ..linear.value import Value
 from ..linear.weights import integral_action
+from ..refusals import LearnStatus
 from ..results import JaxdelayError, Result, is_traced
 from . import methods
 from .integrals import Integrals, Summary
 from .log.record import Units
 from .models.plants import as_plant, operating_point, unscaled
 from .report import LearnReport
-from .status import LearnStatus
 from .verification import Judge, appoint
 
 

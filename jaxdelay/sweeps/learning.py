@@ -11,10 +11,10 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from .. import checks
+from ..data.resampling import as_runs
 from ..learning.integrals import Summary, integrals
 from ..learning.iteration import policy_iteration
 from ..learning.layout import MOST_SIZE
-from ..learning.log.resampling import as_runs
 from ..linear.controller import Controller, require_fit
 from ..linear.cost import excess
 from ..linear.design import Design

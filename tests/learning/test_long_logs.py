@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 
 import jaxdelay as jd
 from benchmarks import logs
+from jaxdelay.data.resampling import Stretch, even_stretches
 from jaxdelay.learning.log.cells import decimate
 from jaxdelay.learning.log.moments import over_log
-from jaxdelay.learning.log.resampling import Stretch, even_stretches
 from jaxdelay.learning.log.windows import Windows
 from jaxdelay.learning.models.regression import lag_sums, lag_taps
 from tests.learning.logs import cutting

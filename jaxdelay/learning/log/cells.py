@@ -14,9 +14,9 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from ... import checks
+from ...compiled.staging import pieces
+from ...data.resampling import Stretch
 from ...results import is_traced
-from ..staging import pieces
-from .resampling import Stretch
 
 # Decimation leaves between this many cells to a span and twice as many.
 CELLS_PER_SPAN = 48

@@ -10,11 +10,11 @@ import numpy as np
 import scipy.linalg
 from jaxtyping import Array, Float
 
+from ...compiled.staging import eagerly
 from ...linear.basis import gauss, legendre
 from ...linear.matrix_equations import solve
 from ...results import is_traced
 from ..algebra import masked
-from ..staging import eagerly
 from .cells import Cells
 from .record import Record
 from .windows import Taps, Windows, over_windows

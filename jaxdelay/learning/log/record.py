@@ -11,11 +11,11 @@ import numpy as np
 from jaxtyping import Array, Bool, Float
 
 from ... import checks
+from ...compiled.staging import pieces
+from ...data.resampling import Stretch, even_stretches
 from ...results import JaxdelayError
 from ...trajectory import Trajectory
-from ..staging import pieces
 from .cells import CELLS_PER_SPAN, STRIDE, Cells, decimate
-from .resampling import Stretch, even_stretches
 
 _MOST_CHANNELS = 100
 _SIXTH_DIFFERENCE = np.array([1, -6, 15, -20, 15, -6, 1]) / math.comb(12, 6) ** 0.5

@@ -5,8 +5,8 @@ import numpy as np
 from jaxtyping import Array, Bool, Float
 
 from ...linear.matrix_equations import solve
+from ...refusals import LearnStatus
 from ..log.record import Record
-from ..status import LearnStatus
 from .survey import Survey
 
 # A misfit of more than this share of the derivative may hide an unstable mode that feedback held down. A

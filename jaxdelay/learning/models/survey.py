@@ -10,13 +10,13 @@ import numpy as np
 from jaxtyping import Array, Bool, Float
 
 from ... import checks
+from ...compiled.staging import either
 from ...results import is_traced
 from ...trajectory import Trajectory
 from ..log.cells import Cells
 from ..log.moments import Sums, over_log
 from ..log.record import Record
 from ..log.windows import Windows
-from ..staging import either
 from .lag_search import search_lag
 from .point_delays import HELD, NOW, SEARCHED, STRUCTURES, Model, best_model, following
 from .regression import lag_sums

@@ -1,6 +1,6 @@
 """Why a log can be refused, and what to change in the experiment."""
 
-from ..results import Status
+from .results import Status
 
 
 class LearnStatus(Status):

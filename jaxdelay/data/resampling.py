@@ -11,11 +11,11 @@ import jax
 import numpy as np
 from jaxtyping import Array, Float
 
-from ... import checks
-from ...results import JaxdelayError, is_traced
-from ...trajectory import Trajectory
-from ..staging import pieces
-from ..status import LearnStatus
+from .. import checks
+from ..compiled.staging import pieces
+from ..refusals import LearnStatus
+from ..results import JaxdelayError, is_traced
+from ..trajectory import Trajectory
 
 _FEWEST_SAMPLES = 16
 _MOST_SAMPLES = 100_000_000

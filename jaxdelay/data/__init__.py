@@ -1,0 +1,1 @@
+"""Logs on an even clock and in standard units. Nothing here knows of a model."""

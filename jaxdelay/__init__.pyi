@@ -6,6 +6,8 @@ from .analysis.margins import margins as margins
 from .analysis.roots import roots as roots
 from .analysis.roots import spectral_abscissa as spectral_abscissa
 from .analysis.tune import tune as tune
+from .design.lqg import lqg as lqg
+from .design.lqr import lqr as lqr
 from .export.c import to_c as to_c
 from .export.control import from_control as from_control
 from .export.control import to_control as to_control
@@ -13,11 +15,8 @@ from .export.taps import to_table as to_table
 from .files.controllers import load as load
 from .files.controllers import save as save
 from .files.logs import read_log as read_log
-from .learning.identify import Fit as Fit
-from .learning.identify import identify as identify
 from .learning.integrals import integrals as integrals
 from .learning.iteration import policy_iteration as policy_iteration
-from .learning.learn import learn as learn
 from .learning.options import Safeguards as Safeguards
 from .linear.basis import Kernel as Kernel
 from .linear.basis import Legendre as Legendre
@@ -27,14 +26,16 @@ from .linear.cost import excess as excess
 from .linear.design import Design as Design
 from .linear.feedback import Feedback as Feedback
 from .linear.feedback import feedback as feedback
-from .linear.lqr import lqr as lqr
 from .linear.plant import DelaySystem as DelaySystem
+from .linear.plant import Disturbance as Disturbance
 from .linear.sampled import SampledController as SampledController
 from .linear.simulate import simulate as simulate
 from .linear.value import Value as Value
 from .refusals import LearnStatus as LearnStatus
 from .results import JaxdelayError as JaxdelayError
 from .results import Result as Result
+from .routes.identify import identify as identify
+from .routes.learn import learn as learn
 from .signals import Signal as Signal
 from .signals import multisine as multisine
 from .solver.distributed import distributed_delay as distributed_delay
@@ -46,3 +47,4 @@ from .sweeps.grid import sweep as sweep
 from .sweeps.learning import sweep_learning as sweep_learning
 from .sweeps.result import SweepResult as SweepResult
 from .trajectory import Trajectory as Trajectory
+from .validation.fit import Fit as Fit

@@ -47,6 +47,8 @@ def real_array(name: str, value: Any, *, finite: bool = True) -> Any:
 def shaped(name: str, value: Any, shape: tuple[int, ...]) -> Any:
     """`value` with exactly this shape. Axes of length one may be left out."""
     array = real_array(name, value)
+    if array.size == 0 in shape:
+        return array.reshape(shape)
     if array.ndim > len(shape) or [k for k in array.shape if k != 1] != [k for k in shape if k != 1]:
         raise JaxdelayError(f"{name} must have shape {shape}, but has shape {array.shape}.")
     return array.reshape(shape)

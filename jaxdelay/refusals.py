@@ -96,3 +96,8 @@ class LearnStatus(Status):
         "The controller would cost over twice the optimum of the plant that the log shows: the log is too "
         'weak for it, or tau is too small. Probe harder or for longer, check tau, and use method="paired".',
     )
+    WRONG_ORDER = (
+        18,
+        "No model of this order fits the log. A plant has at least one state for each output, and a dead "
+        "time needs none. Leave `order` out, so that the log decides.",
+    )

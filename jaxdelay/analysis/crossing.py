@@ -27,9 +27,12 @@ _STARTS = 24
 def first_crossing(
     plant: DelaySystem, law: Controller, shares: Float[Array, " delays"], lifting: Lifting
 ) -> tuple[Float[Array, ""], Float[Array, ""]]:
-    """(h, ω) of the first crossing with the delays h * shares, beyond their present values; h may be inf."""
+    """(h, ω) of the first crossing with the delays h * shares, beyond their present values; h may be inf.
+
+    Any delays after those that `shares` lists are an observer's, and stay as they are.
+    """
     frozen = _frozen_loop(plant, law, shares, lifting)
-    now = plant.tau.max()
+    now = plant.tau[: len(shares)].max()
     periodic = ((shares == 0) | (shares == 1)).all()
     # Incommensurate phases never repeat, so the scan ends once the shortest delay has turned many times.
     turns = jnp.minimum(16 / jnp.where(shares > 0, shares, 1).min(), 512)
@@ -71,10 +74,13 @@ def _frozen_loop(
     x_basis, u_basis = (
         Legendre(own.ends, lifting.size) if own.size else own for own in (law.K1.basis, law.Ku.basis)
     )
+    own, fixed = len(shares), DelaySystem(plant.A, plant.B, tau=0.0)
+    if own < len(plant.tau):
+        fixed, u_basis = DelaySystem(plant.A, plant.B, tau=plant.tau[own:], Bd=plant.Bd[own:]), lifting.u_basis
     memory = Lifting(x_basis, u_basis, plant.n, plant.m, law.integral, lifting.unread)
-    model = LiftedModel.of(DelaySystem(plant.A, plant.B, tau=0.0), memory)
+    model = LiftedModel.of(fixed, memory)
     F, G, K = model.F, model.G, model.from_z(memory.gain(law))
-    delayed = jnp.pad(plant.Ad, ((0, 0), (0, 0), (0, len(F) - plant.n))) - plant.Bd @ K
+    delayed = jnp.pad(plant.Ad[:own], ((0, 0), (0, 0), (0, len(F) - plant.n))) - plant.Bd[:own] @ K
     closed = F - G @ K + 0j
     return lambda phase: closed.at[: plant.n].add(jnp.tensordot(jnp.exp(-1j * phase * shares), delayed, 1))
 
@@ -89,8 +95,8 @@ def _cross(
     """(φ, ω) of the crossing near this start, with ω = 0 if there is none."""
 
     def matrix(phase: Array, s: Array) -> Array:
-        turned = jnp.exp(-1j * phase * shares)[:, None, None]
-        parts = turned * plant.Ad, turned * plant.Bd, jnp.zeros_like(shares)
+        turned = jnp.exp(-1j * phase * jnp.pad(shares, (0, len(plant.tau) - len(shares))))[:, None, None]
+        parts = turned * plant.Ad, turned * plant.Bd, plant.tau * (np.arange(len(turned)) >= len(shares))
         return characteristic(eqx.tree_at(lambda p: (p.Ad, p.Bd, p.tau), plant, parts), law, s)
 
     def step(carry: Any) -> Any:

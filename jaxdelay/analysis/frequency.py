@@ -9,8 +9,9 @@ import numpy as np
 from jaxtyping import Array, Complex, Float
 
 from .. import checks
-from ..linear.controller import Controller, as_controller
+from ..linear.controller import Controller
 from ..linear.plant import DelaySystem
+from ..linear.wiring import own_part, state_feedback
 from ..results import JaxdelayError, is_traced
 from .characteristic import Scalar, blocks, laplace, product, solve
 
@@ -20,13 +21,13 @@ _MOST_ENTRIES = 100_000_000
 def frequency_response(
     plant: DelaySystem, omega: Any, controller: Any = None, *, loop: bool = False
 ) -> Complex[Array, "*omega rows m"]:
-    """The response of the states to the inputs at the angular frequencies `omega`, of shape (*omega, n, m).
+    """The response of the outputs to the inputs at the angular frequencies `omega`, of shape (*omega, p, m).
 
     With a controller the loop is closed, and the input adds to its output as in `simulate`. With `loop`, the
     result is instead the (m, m) loop gain L, broken at the plant's input, for Bode and Nyquist plots.
     """
-    law, omega = as_controller(controller, plant), checks.real_array("omega", omega)
-    shape = plant.m if loop else plant.n, plant.m
+    (plant, law), omega = state_feedback(plant, controller), checks.real_array("omega", omega)
+    shape = plant.m if loop else plant.p, plant.m
     if (entries := omega.size * shape[0] * shape[1]) > _MOST_ENTRIES:
         raise JaxdelayError(
             f"The response would have {entries:,} entries (frequencies × rows × inputs), and the limit is "
@@ -54,8 +55,10 @@ def _responses(plant: DelaySystem, law: Controller, loop: bool, omega: Float[Arr
     def response(s: Scalar) -> Array:
         open_loop, B, K, passed = _parts(plant, law, s)
         if loop:
-            return product(K, solve(open_loop, B))
-        return solve(open_loop + product(B, K), product(B, passed))[: plant.n]
+            own = _into_plant(plant, B)
+            return product(K, solve(open_loop + product(B - own, K), own))
+        states = solve(open_loop + product(B, K), product(B, passed))[: plant.n]
+        return states if plant.C is None else product(plant.C, states)
 
     return jax.vmap(response)(1j * omega)
 
@@ -63,7 +66,12 @@ def _responses(plant: DelaySystem, law: Controller, loop: bool, omega: Float[Arr
 def complementary(plant: DelaySystem, law: Controller, omega: Float[Array, ""]) -> Complex[Array, "m m"]:
     """T = L (I + L)⁻¹. Unlike L it has no poles on the axis if the loop is stable."""
     open_loop, B, K, _ = _parts(plant, law, 1j * omega)
-    return product(K, solve(open_loop + product(B, K), B))
+    return product(K, solve(open_loop + product(B, K), _into_plant(plant, B)))
+
+
+def _into_plant(plant: DelaySystem, B: Array) -> Array:
+    """The part of B behind the point where the loop is broken. An observer reads u before that point."""
+    return B * (np.arange(len(B)) < own_part(plant)[0])[:, None]
 
 
 def _parts(plant: DelaySystem, law: Controller, s: Scalar) -> tuple[Array, Array, Array, Array]:

@@ -10,10 +10,11 @@ import numpy as np
 from jaxtyping import Array, Bool, Complex, Float, Int
 
 from .. import checks
-from ..linear.controller import Controller, as_controller
+from ..linear.controller import Controller
 from ..linear.lifting import Lifting
 from ..linear.model import closed_loop
 from ..linear.plant import DelaySystem, known, require_plant
+from ..linear.wiring import own_part, state_feedback
 from ..results import JaxdelayError, Result, Status
 from .characteristic import derivative, moving_root
 from .crossing import first_crossing
@@ -72,7 +73,7 @@ def critical_delay(
 
 
 def _of_stable_loop(kernel: Any, plant: DelaySystem, controller: Any, basis_size: Any, throw: bool) -> Any:
-    law = as_controller(controller, plant)
+    plant, law = state_feedback(plant, controller)
     first, lifting = rightmost(known(plant), known(law), 1, basis_size, throw)
     stable = first[0].real < 0
     if throw:
@@ -84,12 +85,14 @@ def _of_stable_loop(kernel: Any, plant: DelaySystem, controller: Any, basis_size
 
 @jax.jit
 def _critical_delay(plant: DelaySystem, law: Controller, lifting: Lifting) -> Float[Array, ""]:
-    longest = plant.tau.max()
-    shares = jnp.where(longest > 0, plant.tau / jnp.where(longest > 0, longest, 1), 1)
+    own = plant.tau[: own_part(plant)[1]]
+    longest = own.max()
+    shares = jnp.where(longest > 0, own / jnp.where(longest > 0, longest, 1), 1)
     fixed_plant, fixed_law, fixed_shares, lifting = jax.lax.stop_gradient((plant, law, shares, lifting))
     delay, omega = first_crossing(fixed_plant, fixed_law, fixed_shares, lifting)
 
     def growth(plant: DelaySystem, law: Controller, tau: Array) -> Float[Array, ""]:
+        tau = jnp.append(tau, plant.tau[len(tau) :])
         return moving_root(eqx.tree_at(lambda p: p.tau, plant, tau), law, 1j * omega).real
 
     # The crossing root must stay on the axis. This Newton step has length zero, but the right derivative.

@@ -7,10 +7,11 @@ import numpy as np
 from jaxtyping import Array, Complex, Float
 
 from .. import checks
-from ..linear.controller import Controller, as_controller
+from ..linear.controller import Controller
 from ..linear.lifting import Lifting
 from ..linear.plant import DelaySystem, known
 from ..linear.resolution import given_lifting, largest_size
+from ..linear.wiring import state_feedback
 from ..results import Result, Status, is_traced
 from .characteristic import moving_root
 from .search import Found, search
@@ -47,8 +48,7 @@ def roots(
         basis_size: Legendre functions per piece of history. By default it grows as far as is needed.
         throw: Whether a size that is too small raises. Otherwise the roots are NaN.
     """
-    law = as_controller(controller, plant)
-    return rightmost(plant, law, checks.count("count", count, 250), basis_size, throw)[0]
+    return rightmost(*state_feedback(plant, controller), checks.count("count", count, 250), basis_size, throw)[0]
 
 
 def spectral_abscissa(

@@ -8,10 +8,10 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from .. import checks
+from ..design.lqr import ModelIterates, lqr
 from ..linear.controller import Controller, as_controller
 from ..linear.cost import evaluate
 from ..linear.design import Design, Report
-from ..linear.lqr import ModelIterates, lqr
 from ..linear.matrix_equations import lyapunov, policy_value
 from ..linear.model import LiftedModel
 from ..linear.plant import DelaySystem

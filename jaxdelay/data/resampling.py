@@ -53,17 +53,24 @@ def as_runs(data: Any) -> list[Trajectory]:
         raise JaxdelayError(
             "data must be a Trajectory or a list of them. Make one with Trajectory(ts, xs, us) or read_log."
         )
-    shapes = {(run.xs.shape[1:], run.us.shape[1:]) for run in runs}
-    names = {(run.state_names, run.input_names) for run in runs if run.state_names}
-    if len(shapes) > 1 or len({tuple(map(str.casefold, x + (u or ()))) for x, u in names}) > 1:
+    shapes = {(run.xs.shape[1:], run.us.shape[1:], np.shape(run.loads)[1:]) for run in runs}
+    names = {(run.state_names, (run.input_names or ()) + (run.load_names or ())) for run in runs if run.state_names}
+    if len(shapes) > 1 or len({tuple(map(str.casefold, x + u)) for x, u in names}) > 1:
         raise JaxdelayError(
-            f"Every run must have the same states and inputs in the same order, but they have "
+            f"Every run must have the same states, inputs and loads in the same order, but they have "
             f"{sorted(shapes) if len(shapes) > 1 else names}."
         )
     if runs[0].xs.ndim != 2:
         raise JaxdelayError("data is a batch of trajectories. Use vmap over it, or pass a list of runs.")
     # Slicing a concrete JAX array would compile a program for each length.
     return jax.tree.map(lambda array: checks.namespace(array).asarray(array), list(runs))
+
+
+def loads_as_inputs(run: Trajectory) -> Trajectory:
+    """To a model, a measured disturbance is one more input."""
+    if run.loads is None:
+        return run
+    return Trajectory(run.ts, run.xs, checks.namespace(run).hstack([run.us, run.loads]), run.hold)
 
 
 def even_stretches(runs: list[Trajectory], span: Any) -> tuple[list[Stretch], Any, Any]:

@@ -19,7 +19,7 @@ def to_c(sampled: SampledController, name: str = "controller") -> str:
     law = require_sampled(sampled)
     if not isinstance(name, str) or not re.fullmatch(r"[A-Za-z][A-Za-z0-9_]*", name):
         raise JaxdelayError(f"name must be a C identifier, such as heater_loop, but is {name!r}.")
-    m, n = law.feedforward.shape
+    (m, n), observer = law.feedforward.shape, law.observer
     largest = np.finfo(float).max
     arrays = {
         "x_taps": law.x_taps,
@@ -27,11 +27,14 @@ def to_c(sampled: SampledController, name: str = "controller") -> str:
         "u_taps": law.u_taps if len(law.u_taps) else np.zeros((1, m, m)),
         "dt_ki": law.dt * law.Ki @ np.eye(n)[list(law.integral)],
         "feedforward": law.feedforward,
-        "x_op": law.x_op,
+        "x_op": law.origin,
         "u_op": law.u_op,
         "low": np.maximum(law.low, -largest),
         "high": np.minimum(law.high, largest),
     }
+    if observer is not None:
+        arrays |= {f"observer_{key.lower()}": getattr(observer, key) for key in ("A", "B", "C", "reference", "rest")}
+        arrays |= {"observer_ages": np.array(observer.ages), "observer_channels": np.array(observer.channels)}
     state_names, input_names = (", ".join(map(_literal, names)) for names in law.names)
     template = string.Template(resources.files(__package__).joinpath("controller.c.in").read_text("ascii"))
     return template.substitute(
@@ -39,6 +42,9 @@ def to_c(sampled: SampledController, name: str = "controller") -> str:
         dt=repr(law.dt),
         n=n,
         m=m,
+        loads=len(law.origin) - n,
+        estimates=0 if observer is None else len(observer.A),
+        entries=0 if observer is None else len(observer.ages),
         x_count=len(arrays["x_taps"]),
         u_count=len(arrays["u_taps"]),
         state_names=state_names,
@@ -53,7 +59,8 @@ def _table(name: str, array: Any) -> str:
             "The controller contains NaN or infinity. Check `design.result` before exporting it."
         )
     body = str(array.tolist()).replace("], ", "],\n    ").replace("[", "{").replace("]", "}")
-    return f"static const double {name}{''.join(f'[{k}]' for k in array.shape)} =\n    {body};"
+    kind = "long" if array.dtype.kind == "i" else "double"
+    return f"static const {kind} {name}{''.join(f'[{k}]' for k in array.shape)} =\n    {body};"
 
 
 def _literal(text: str) -> str:

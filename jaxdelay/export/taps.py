@@ -21,18 +21,36 @@ def to_table(sampled: SampledController) -> str:
 def _rows(law: SampledController) -> Iterator[tuple[Any, ...]]:
     states, inputs = ([_as_text(name) for name in names] for names in law.names)
     yield "dt", "", "", "", law.dt
+    measured, states = states, states[: len(law.x_op)]
     # The lags, outputs and signals along the axes of each array.
     terms: dict[str, Any] = {
         "x_op": ([""], [""], states),
         **dict.fromkeys(["u_op", "low", "high"], ([""], [""], inputs)),
         "feedforward": ([""], inputs, states),
         "Ki": ([""], inputs, [states[i] for i in law.integral]),
-        "x_taps": (range(len(law.x_taps)), inputs, states),
+        "x_taps": (range(len(law.x_taps)), inputs, measured),
         "u_taps": (range(1, len(law.u_taps) + 1), inputs, inputs),
     }
+    terms |= {} if law.load_op is None else {"load_op": ([""], [""], measured[len(states) :])}
+    yield from _entries(law, "", terms)
+    if (observer := law.observer) is not None:
+        estimates, signals = [f"estimate[{i}]" for i in range(len(observer.A))], measured + inputs
+        terms = {
+            "A": ([1], estimates, estimates),
+            "C": ([0], inputs, estimates),
+            "reference": ([""], inputs, states),
+            "rest": ([""], estimates + [f"bias of {name}" for name in inputs], signals),
+        }
+        yield from _entries(observer, "observer.", terms)
+        for age, channel, column in zip(observer.ages, observer.channels, observer.B.T.tolist(), strict=True):
+            for estimate, value in zip(estimates, column, strict=True):
+                yield "observer.B", age + 1, estimate, signals[channel], value
+
+
+def _entries(owner: Any, prefix: str, terms: dict[str, Any]) -> Iterator[tuple[Any, ...]]:
     for term, labels in terms.items():
-        for place, value in zip(itertools.product(*labels), getattr(law, term).ravel().tolist(), strict=True):
-            yield term, *place, value
+        for place, value in zip(itertools.product(*labels), getattr(owner, term).ravel().tolist(), strict=True):
+            yield prefix + term, *place, value
 
 
 def _as_text(name: str) -> str:

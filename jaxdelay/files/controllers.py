@@ -1,5 +1,6 @@
 """Controllers as versioned JSON. docs/deployment.md describes the format."""
 
+import dataclasses
 import json
 import os
 from pathlib import Path
@@ -8,20 +9,24 @@ from typing import Any
 import numpy as np
 
 from ..linear.basis import Kernel, Legendre
-from ..linear.controller import Controller
+from ..linear.controller import Controller, Observer
 from ..linear.design import Design
-from ..linear.plant import DelaySystem
+from ..linear.plant import DelaySystem, Disturbance
 from ..results import JaxdelayError, is_traced
 from .atomic import replacing
 
 FORMAT = "jaxdelay-controller"
-VERSION = 1
+VERSION = 2
 MOST_BYTES = 2**29
 
 _ARRAYS = "K0", "Ki", "x_op", "u_op"
 _LISTS = "integral", "state_names", "input_names"
 _KERNELS = "K1", "Ku"
 _PLANT = "A", "B", "tau", "Ad", "Bd", "x_op", "u_op"
+# What version 2 added. Each is left out where it is None, and a file that has none of them is of version 1.
+_OUTPUTS = "C", "E", "Ed", "load_op"
+_DISTURBANCE = tuple(field.name for field in dataclasses.fields(Disturbance))
+_OBSERVER = "head_start", "Q", "R", "integral_weight"
 
 
 def save(path: str | os.PathLike, controller: Controller | Design) -> None:
@@ -63,7 +68,7 @@ def load(path: str | os.PathLike) -> Controller:
             f"{path} has format version {version}, and this jaxdelay reads {VERSION}. Upgrade jaxdelay."
         )
     try:
-        if version != VERSION:
+        if type(version) is not int or version < 1:
             raise ValueError(f"its version is {version!r}.")
         return _decode(document)
     except (KeyError, TypeError, ValueError, OverflowError) as error:
@@ -91,17 +96,29 @@ def _read(path: Path) -> Any:
 
 
 def _lists(owner: Any, names: tuple[str, ...]) -> dict[str, Any]:
-    return {name: np.asarray(getattr(owner, name)).tolist() for name in names}
+    values = {name: getattr(owner, name) for name in names}
+    return {name: np.asarray(value).tolist() for name, value in values.items() if value is not None}
 
 
 def _encode(controller: Controller) -> dict[str, Any]:
-    document = {"format": FORMAT, "version": VERSION} | {name: getattr(controller, name) for name in _LISTS}
-    document |= _lists(controller, _ARRAYS)
+    document = {name: getattr(controller, name) for name in _LISTS} | _lists(controller, _ARRAYS)
     for name in _KERNELS:
         kernel = getattr(controller, name)
         document[name] = _lists(kernel.basis, ("ends", "size")) | _lists(kernel, ("weights",))
-    plant = controller.plant
-    document["plant"] = plant and _lists(plant, _PLANT) | ({} if plant.delayed_input else {"Bd": None})
+    document["plant"] = plant = controller.plant and _encode_plant(controller.plant)
+    added = _lists(controller, ("load_op", "load_names"))
+    if (observer := controller.observer) is not None:
+        added["observer"] = {"system": _encode_plant(observer.system)} | _lists(observer, _OBSERVER)
+    version = 2 if added or len(plant or ()) > len(_PLANT) else 1
+    return {"format": FORMAT, "version": version} | document | added
+
+
+def _encode_plant(plant: DelaySystem) -> dict[str, Any]:
+    document = _lists(plant, _PLANT + _OUTPUTS) | ({} if plant.delayed_input else {"Bd": None})
+    if plant.disturbance is not None:
+        # JSON has no infinity.
+        endless = {"band": None} if np.all(np.isinf(plant.disturbance.band)) else {}
+        document["disturbance"] = _lists(plant.disturbance, _DISTURBANCE) | endless
     return document
 
 
@@ -112,5 +129,15 @@ def _decode(document: dict[str, Any]) -> Controller:
     for name in _KERNELS:
         kernel = document[name]
         fields[name] = Kernel(Legendre(kernel["ends"], kernel["size"]), kernel["weights"])
-    plant = document["plant"]
-    return Controller(**fields, plant=plant and DelaySystem(**{name: plant[name] for name in _PLANT}))
+    fields |= {name: document.get(name) for name in ("load_op", "load_names")}
+    if (observer := document.get("observer")) is not None:
+        fields["observer"] = Observer(_decode_plant(observer["system"]), *(observer[name] for name in _OBSERVER))
+    return Controller(**fields, plant=document["plant"] and _decode_plant(document["plant"]))
+
+
+def _decode_plant(document: dict[str, Any]) -> DelaySystem:
+    fields = {name: document[name] for name in _PLANT} | {name: document.get(name) for name in _OUTPUTS}
+    if (disturbance := document.get("disturbance")) is not None:
+        endless = {"band": np.inf} if disturbance["band"] is None else {}
+        fields["disturbance"] = Disturbance(*((disturbance | endless)[name] for name in _DISTURBANCE))
+    return DelaySystem(**fields)

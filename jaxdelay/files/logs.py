@@ -27,6 +27,7 @@ def read_log(
     *,
     states: Columns,
     inputs: Columns | None,
+    loads: Columns | None = None,
     time: str | int | None = None,
     dt: float | None = None,
     time_unit: str | None = None,
@@ -44,6 +45,7 @@ def read_log(
         path: The file, of at most 8 GiB, or a pandas DataFrame.
         states: The measured columns, by name or by position from 0. A name may leave out its unit.
         inputs: The columns of the inputs, likewise.
+        loads: The columns of measured disturbances, which a controller may read but cannot move.
         time: The column of the times. By default it is found from the header and the values.
         dt: The interval between rows, in place of a time column.
         time_unit: "ns", "us", "ms", "s", "min", "h" or "d", where the header does not say.
@@ -59,21 +61,23 @@ def read_log(
         raise JaxdelayError(f"Give either time or a positive dt, not time={time!r} with dt={dt!r}.")
     if time_unit is not None and not unit_of(time_unit):
         raise JaxdelayError(f"time_unit must be 'ns', 'us', 'ms', 's', 'min', 'h' or 'd', not {time_unit!r}.")
-    table, x, u, t = _choose(_tables(path, sheet, separator, encoding), states, inputs, time)
-    columns = {k: numbers(table.frame[k], table.decimal) for k in x + u}
+    table, x, u, w, t = _choose(_tables(path, sheet, separator, encoding), states, inputs, loads, time)
+    columns = {k: numbers(table.frame[k], table.decimal) for k in x + u + w}
     if dt is None:
-        clock = t[0] if t else find_time(table, x + u)
+        clock = t[0] if t else find_time(table, x + u + w)
         columns[clock], calendar = read_times(table, clock, time_unit)
     samples = data_rows(table, columns)
     if dt is not None:
         clock, calendar = table.width, False
         samples[clock] = np.arange(len(samples)) * np.asarray(dt, float)
-    samples = oldest_first(table, complete_rows(table, samples, x, u, clock, blanks), clock)
+    samples = oldest_first(table, complete_rows(table, samples, x, u + w, clock, blanks), clock)
     ts = samples[clock].to_numpy()
     return Trajectory(
         ts - (ts[0] if calendar else 0),
         np.column_stack([samples[k] for k in x]),
         np.column_stack([samples[k] for k in u]) if u else None,
+        loads=np.column_stack([samples[k] for k in w]) if w else None,
+        load_names=[table.name(k) for k in w] if w else None,
         state_names=[table.name(k) for k in x],
         input_names=[table.name(k) for k in u],
     )
@@ -118,25 +122,25 @@ def _tables(
 
 
 def _choose(
-    tables: Iterator[Table], states: Columns, inputs: Columns | None, time: str | int | None
-) -> tuple[Table, list[int], list[int], list[int]]:
+    tables: Iterator[Table], states: Columns, inputs: Columns | None, loads: Columns | None, time: str | int | None
+) -> tuple[Table, list[int], list[int], list[int], list[int]]:
     """The first sheet or set of variables that has the columns, and their positions in it."""
     errors = []
     for table in tables:
         try:
-            x, u, t = table.find(states), table.find(inputs), table.find(time)
+            x, u, w, t = map(table.find, (states, inputs, loads, time))
         except JaxdelayError as error:
             errors.append(str(error))
             continue
         if not x or len(t) > 1:
             raise JaxdelayError(f"states must name a column or more, and time at most one. {table.listing()}")
-        chosen = x + u + t
+        chosen = x + u + w + t
         if twice := [column for column in chosen if chosen.count(column) > 1]:
             raise JaxdelayError(
                 f"The column {table.name(twice[0])!r} is chosen twice. Name each once among states, "
-                "inputs and time."
+                "inputs, loads and time."
             )
-        return table, x, u, t
+        return table, x, u, w, t
     raise JaxdelayError(
         "\n".join(errors)
         or "The file holds no columns of numbers. Save MATLAB tables and timeseries as arrays, or as CSV."

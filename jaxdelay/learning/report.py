@@ -9,7 +9,7 @@ import numpy as np
 import scipy.linalg
 from jaxtyping import Array, Float
 
-from ..linear.design import Report
+from ..linear.design import Report, in_words
 from ..linear.plant import DelaySystem
 from .methods import Problem, Solution
 from .models import excitation
@@ -51,6 +51,10 @@ class LearnReport(Report):
     evidence: tuple[Judge, Model, Array, Array, Array] = eqx.field(repr=False)
     given: Array | np.ndarray = eqx.field(repr=False)
     settings: Settings = eqx.field(repr=False)
+
+    @property
+    def route(self) -> str:
+        return "state"
 
     @classmethod
     def of(cls, problem: Problem, solved: Solution, plant: DelaySystem) -> "LearnReport":
@@ -137,6 +141,7 @@ class LearnReport(Report):
         windows = "instrumented against a disturbance" if instrumented else source["width"]
         rest = "from the point-delay model" if settings.fills else "left out"
         rows = [
+            ("route", "the log's columns are the whole state, so the controller is learned from them directly"),
             ("method", f"{'Algorithm 1' if settings.method == 'paper' else 'paired windows'}, {steps}"),
             ("basis size", f"{int(report.basis_size)}, {source['basis_size']}"),
             ("input", f"{'held' if report.hold else 'continuous'} between samples, {source['hold']}"),
@@ -170,13 +175,6 @@ class LearnReport(Report):
         ]
         verdict = f"leaves {self.misfit:.1%} unexplained" if self.misfit > 5e-4 else "explains the log"
         return f"{', '.join(terms) or 'no delay'}; it {verdict}"
-
-
-def in_words(array: Any, digits: int = 4) -> str:
-    """An array on one line."""
-    formatter: Any = {"float": f"{{:.{digits}g}}".format}
-    text = np.array2string(np.asarray(array) + 0.0, separator=", ", formatter=formatter)
-    return " ".join(text.split())
 
 
 @jax.jit

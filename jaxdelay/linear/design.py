@@ -1,4 +1,4 @@
-"""What `lqr`, `learn` and `tune` return."""
+"""What `lqr`, `lqg`, `learn` and `tune` return."""
 
 import dataclasses
 import operator
@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import equinox as eqx
+import numpy as np
 from jaxtyping import Array, Float, Int
 
 from ..results import Result, is_traced
@@ -44,6 +45,13 @@ class Iterates(eqx.Module):
     def values(self) -> list[Value]:
         """The value functional of each iterate."""
         return [Value(self.P[i], self.lifting, self.x_op) for i in range(len(self))]
+
+
+def in_words(array: Any, digits: int = 4) -> str:
+    """An array on one line."""
+    formatter: Any = {"float": f"{{:.{digits}g}}".format}
+    text = np.array2string(np.asarray(array) + 0.0, separator=", ", formatter=formatter)
+    return " ".join(text.split())
 
 
 class Report(eqx.Module):

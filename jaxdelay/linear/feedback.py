@@ -60,10 +60,10 @@ def feedback(controller: Any, nodes: int | None = None) -> Feedback:
     controller = getattr(controller, "controller", controller)
     if not isinstance(controller, Controller):
         controller = Controller(controller)
-    if controller.Ku.basis.size:
+    if controller.Ku.basis.size or controller.observer is not None or controller.load_op is not None:
         raise JaxdelayError(
-            "This controller feeds back its own past inputs (Ku), which solve does not keep. Use simulate "
-            "for a linear plant, or step controller.sample(dt) in a loop of your own."
+            "This controller feeds back its own past inputs (Ku, or an observer), which solve does not keep. "
+            "Use simulate for a linear plant, or step controller.sample(dt) in a loop of your own."
         )
     basis = controller.K1.basis
     if not basis.size:

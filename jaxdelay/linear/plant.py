@@ -11,11 +11,35 @@ from .. import checks
 from ..results import JaxdelayError, is_traced
 
 
+class Disturbance(eqx.Module):
+    """What moves a plant and its sensors at random. `identify` estimates it, and `lqg` designs for it.
+
+    A shaping filter d' = A d + w_d adds B d + w_x to x', and C d + v to the outputs. The white noises
+    [w_x, w_d] and v have the intensities W and V. A sensor whose samples have the variance σ² at the interval
+    dt has V = σ² dt.
+
+    Attributes:
+        load_rates: The rate at which each measured load forgets its value.
+        band: The typical angular frequency of the log that this was estimated from, or inf.
+    """
+
+    A: Float[Array, "k k"]
+    B: Float[Array, "n k"]
+    C: Float[Array, "p k"]
+    W: Float[Array, "n+k n+k"]
+    V: Float[Array, "p p"]
+    load_rates: Float[Array, " loads"]
+    band: Float[Array, ""]
+
+
 class DelaySystem(eqx.Module):
     """x' = A x + B u + Σ_k Ad[k] x(t - tau[k]) + Bd[k] u(t - tau[k]), in deviations from (x_op, u_op).
 
     One delay needs no leading axis on `Ad` and `Bd`, and None is zero. Delays may be in any order, repeated
     or zero.
+
+    The outputs are y = C x, or the whole state if C is None. Measured disturbances w, the loads, add
+    E w + Σ_k Ed[k] w(t - tau[k]) to x', in deviations from `load_op`.
     """
 
     A: Float[Array, "n n"]
@@ -25,6 +49,11 @@ class DelaySystem(eqx.Module):
     Bd: Float[Array, "delays n m"]
     x_op: Float[Array, " n"]
     u_op: Float[Array, " m"]
+    C: Float[Array, "p n"] | None
+    E: Float[Array, "n loads"] | None
+    Ed: Float[Array, "delays n loads"] | None
+    load_op: Float[Array, " loads"] | None
+    disturbance: Disturbance | None
     # Whether Bd was given. It is static, so that traced code lifts the input's history only where needed.
     delayed_input: bool = eqx.field(static=True)
 
@@ -36,8 +65,13 @@ class DelaySystem(eqx.Module):
         tau: Any,
         Ad: Any = None,
         Bd: Any = None,
+        C: Any = None,
+        E: Any = None,
+        Ed: Any = None,
         x_op: Any = None,
         u_op: Any = None,
+        load_op: Any = None,
+        disturbance: Disturbance | None = None,
     ):
         A = checks.real_array("A", A)
         n = A.shape[0] if A.ndim else 1
@@ -53,6 +87,12 @@ class DelaySystem(eqx.Module):
         self.x_op = optional("x_op", x_op, (n,))
         self.u_op = optional("u_op", u_op, (m,))
         self.delayed_input = Bd is not None
+        self.C = None if C is None else checks.shaped("C", C, (max(checks.real_array("C", C).size // n, 1), n))
+        loads = _inputs("E", E, n) if E is not None else _inputs("Ed", Ed, count * n) if Ed is not None else 0
+        self.E = optional("E", E, (n, loads)) if loads else None
+        self.Ed = optional("Ed", Ed, (count, n, loads)) if loads else None
+        self.load_op = optional("load_op", load_op, (loads,)) if loads or load_op is not None else None
+        self.disturbance = disturbance and _fitting(disturbance, n, self.p, loads)
 
     @property
     def n(self) -> int:
@@ -63,6 +103,66 @@ class DelaySystem(eqx.Module):
     def m(self) -> int:
         """The number of inputs."""
         return self.B.shape[-1]
+
+    @property
+    def p(self) -> int:
+        """The number of outputs."""
+        return self.n if self.C is None else self.C.shape[-2]
+
+    @property
+    def loads(self) -> int:
+        """The number of measured disturbances."""
+        return 0 if self.E is None else self.E.shape[-1]
+
+    @property
+    def output_matrix(self) -> Float[Any, "p n"]:
+        """C, or the identity where that is None."""
+        return np.eye(self.n) if self.C is None else self.C
+
+    @property
+    def y_op(self) -> Float[Array, " p"]:
+        """The outputs at the operating point."""
+        return self.x_op if self.C is None else (self.C * self.x_op[..., None, :]).sum(-1)
+
+    def replaced(self, **changes: Any) -> "DelaySystem":
+        """The plant with some of its arguments changed."""
+        given = {name: getattr(self, name) for name in ARGUMENTS}
+        return DelaySystem(**given | ({} if self.delayed_input else {"Bd": None}) | changes)
+
+
+ARGUMENTS = "A", "B", "tau", "Ad", "Bd", "x_op", "u_op", "C", "E", "Ed", "load_op", "disturbance"
+
+
+def _fitting(disturbance: Disturbance, n: int, p: int, loads: int) -> Disturbance:
+    if not isinstance(disturbance, Disturbance):
+        raise JaxdelayError(f"disturbance must be a Disturbance, but is a {type(disturbance).__name__}.")
+    k = len(disturbance.A)
+    shapes = {"A": (k, k), "B": (n, k), "C": (p, k), "W": (n + k,) * 2, "V": (p, p), "load_rates": (loads,)}
+
+    arrays = [checks.shaped(f"The disturbance's {name}", getattr(disturbance, name), shapes[name]) for name in shapes]
+    return Disturbance(*arrays, checks.real_array("band", disturbance.band, finite=False).reshape(()))
+
+
+def equilibria(plant: DelaySystem, weights: Any = 1.0) -> tuple[Float[Any, "n p"], Float[Any, "m p"]]:
+    """From a change of the outputs to the changes of the state and the input that hold them there.
+
+    Where there are none, the outputs come as near as they can, with these `weights` on their errors.
+    """
+    xp, plant = checks.namespace(plant, weights), on_host(plant)
+    rest = xp.hstack([plant.A + plant.Ad.sum(0), plant.B + plant.Bd.sum(0)])
+    seen = xp.hstack([plant.output_matrix, np.zeros((plant.p, plant.m))])
+    weights = weights * np.ones(plant.p)
+    # Equilibration keeps the ranks from depending on any unit.
+    columns = np.ones(plant.n + plant.m)
+    for _ in range(8):
+        table = xp.abs(xp.vstack([rest, weights[:, None] * seen])) * columns
+        table = table / (table.max(1, keepdims=True) + 1e-300)
+        columns = columns / xp.sqrt(table.max(0) + ~table.any(0))
+    rest = rest * columns / (xp.abs(rest * columns).max(1, keepdims=True) + 1e-300)
+    resting = np.eye(len(columns)) - xp.linalg.pinv(rest, 1e-12) @ rest
+    reach = weights[:, None] * seen * columns
+    both = columns[:, None] * (resting @ xp.linalg.pinv(reach @ resting, 1e-12)) * weights
+    return both[: plant.n], both[plant.n :]
 
 
 def require_plant(plant: Any) -> DelaySystem:

@@ -16,6 +16,7 @@ from .resolution import given_lifting, largest_size, lifting_for
 
 _CONVERGED = 1e-10
 _ACCEPTABLE = 1e-6
+_COARSE = 1e-3
 
 
 class Trial(NamedTuple):
@@ -44,12 +45,17 @@ def refine(
     controller: Controller | None,
     integral: tuple[int, ...],
     basis_size: int | None,
+    *,
+    coarse: bool = False,
 ) -> Refined:
-    """`solve` at `basis_size`, or else at the size where it converges or proves the loop unstable."""
+    """`solve` at `basis_size`, or else at the size where it converges or proves the loop unstable.
+
+    A `coarse` answer has about three digits, which puts an optimal controller within 1e-6 of its cost.
+    """
     if basis_size is not None:
         return Refined(_attempt(solve, plant, given_lifting(plant, controller, integral, basis_size)))
-    before = None
-    for rung, lifting in enumerate(_ladder(plant, controller, integral)):
+    before, acceptable = None, _COARSE if coarse else _ACCEPTABLE
+    for rung, lifting in enumerate(_ladder(plant, controller, integral, coarse)):
         trial = _attempt(solve, plant, lifting)
         P, stable = known((trial.P, trial.stable))
         error, before = _error(P, stable, known(lifting), before)
@@ -60,9 +66,9 @@ def refine(
         elif not stable and _has_unstable_root(*known((plant, controller, lifting))):
             return Refined(trial, np.float64(0))
         # Where more digits would take seconds, fewer will do.
-        elif error <= min(_CONVERGED * max(len(lifting.live) / 100, 1) ** 4, _ACCEPTABLE):
+        elif error <= max(coarse * _COARSE, min(_CONVERGED * max(len(lifting.live) / 100, 1) ** 4, _ACCEPTABLE)):
             break
-    unresolved = ~(error <= _ACCEPTABLE)
+    unresolved = ~(error <= acceptable)
     return Refined(trial, error, unresolved & stable if is_traced(P) else unresolved)
 
 
@@ -76,14 +82,16 @@ def _attempt(solve: Solver, plant: DelaySystem, lifting: Lifting) -> Trial:
 
 
 def _ladder(
-    plant: DelaySystem, controller: Controller | None, integral: tuple[int, ...]
+    plant: DelaySystem, controller: Controller | None, integral: tuple[int, ...], coarse: bool
 ) -> Iterator[Lifting]:
     """Liftings of growing size. Each costs a compilation, so small models take long strides."""
-    unit = lifting_for(plant, controller, 1, integral, cut=True)
+    unit = lifting_for(plant, controller, 1, integral, cut=not coarse)
     if unit.dimension > 50:
         unit = given_lifting(plant, controller, integral, 1)
     largest = largest_size(unit)
     size = 16 if largest >= 80 else 8 if largest >= 16 else 4
+    if coarse:
+        size = size // 2 if unit.dimension < 20 or is_traced(plant) else 4
     if controller is not None:
         # A smaller basis would drop part of the controller's kernels unnoticed.
         size = max(size, min(max(controller.K1.basis.size, controller.Ku.basis.size), largest))

@@ -9,18 +9,46 @@ from jaxtyping import Array, Float
 from .. import checks
 from ..results import JaxdelayError, is_traced
 from .basis import Kernel, gauss
-from .controller import Controller
+from .controller import Controller, count_loads
+from .digital import redesign
 from .plant import DelaySystem, on_host
 
 MOST_TAPS = 200_000
 
 
 class SampledState(NamedTuple):
-    """What the controller remembers: past states and applied inputs, newest first, and its integral term."""
+    """What the controller remembers: past readings and applied inputs, newest first, its integral term, and
+    its observer's last estimate."""
 
     xs: Float[Array, "x_taps-1 n"]
     us: Float[Array, "u_taps m"]
     bias: Float[Array, " m"]
+    estimate: Float[Any, " states"] = np.zeros(0)
+
+
+class SampledObserver(eqx.Module):
+    """estimate[k] = A estimate[k-1] + Σ_j B[:, j] z[k - 1 - ages[j], channels[j]], where z = [x, loads, u].
+
+    All are deviations from the operating point. The law adds reference (r - x_op) - C estimate[k] to u.
+
+    Attributes:
+        rest: From a constant z to the estimate and then the `bias` that belong to it.
+    """
+
+    A: Float[Array, "states states"]
+    B: Float[Array, "states entries"]
+    C: Float[Array, "m states"]
+    reference: Float[Array, "m n"]
+    rest: Float[Array, "states+m signals"]
+    ages: tuple[int, ...] = eqx.field(static=True)
+    channels: tuple[int, ...] = eqx.field(static=True)
+
+    def advance(self, estimate: Any, xs: Any, us: Any) -> Float[Array, " states"]:
+        """From the readings and the inputs before this tick, newest first."""
+        xp, ages, channels = checks.namespace(self, estimate, xs, us), np.array(self.ages), np.array(self.channels)
+        own = channels - xs.shape[1]
+        places = np.where(own < 0, ages * xs.shape[1] + channels, xs.size + ages * us.shape[1] + own)
+        return self.A @ estimate + self.B @ xp.concatenate([xs.reshape(-1), us.reshape(-1)])[places]
 
 
 class SampledController(eqx.Module):
@@ -29,7 +57,8 @@ class SampledController(eqx.Module):
         u[k] = u_r - Σ_j x_taps[j] (x[k-j] - r) - Σ_j u_taps[j] (u[k-1-j] - u_r) - bias,
 
     clipped to [low, high]. Then bias grows by dt Ki (x[k] - r)[integral], except where that would drive a
-    clipped input further past its limit. Make one with `Controller.sample`.
+    clipped input further past its limit. Measured loads follow x in the columns of x_taps, with `load_op` in
+    place of r, and an `observer` adds its own terms. Make one with `Controller.sample`.
     """
 
     x_taps: Float[Array, "x_taps m n"]
@@ -45,49 +74,71 @@ class SampledController(eqx.Module):
     integral: tuple[int, ...] = eqx.field(static=True)
     state_names: tuple[str, ...] | None = eqx.field(static=True)
     input_names: tuple[str, ...] | None = eqx.field(static=True)
+    load_op: Float[Array, " loads"] | None = None
+    load_names: tuple[str, ...] | None = eqx.field(static=True, default=None)
+    observer: SampledObserver | None = None
+
+    @property
+    def origin(self) -> Float[Array, " n+loads"]:
+        """The operating point of all that is measured."""
+        return self.x_op if self.load_op is None else checks.namespace(self).append(self.x_op, self.load_op)
 
     @property
     def names(self) -> tuple[tuple[str, ...], tuple[str, ...]]:
-        """The names of the states and the inputs, which are x[0], ... and u[0], ... where none were given."""
+        """The names of the measured columns and of the inputs: x[0], w[0], u[0], ... where none were given."""
         m, n = self.feedforward.shape
-        states, inputs = tuple(f"x[{i}]" for i in range(n)), tuple(f"u[{i}]" for i in range(m))
-        return self.state_names or states, self.input_names or inputs
+        counts = {"x": n, "w": count_loads(self), "u": m}
+        x, w, u = (tuple(f"{letter}[{i}]" for i in range(count)) for letter, count in counts.items())
+        return (self.state_names or x) + (self.load_names or w), self.input_names or u
 
-    def init(self, x: Any = None, u: Any = None) -> SampledState:
+    def _reading(self, x: Any, loads: Any) -> Float[Array, " n+loads"]:
+        """x and the loads, which may come as one array."""
+        if loads is None and checks.real_array("x", x).size == len(self.origin):
+            return checks.shaped("x", x, self.origin.shape)
+        x = checks.shaped("x", x, self.x_op.shape)
+        loads = self.origin[len(x) :] if loads is None else checks.shaped("loads", loads, (count_loads(self),))
+        return checks.namespace(x, loads).append(x, loads)
+
+    def init(self, x: Any = None, u: Any = None, *, loads: Any = None) -> SampledState:
         """The memory of a past spent at the state `x` under the input `u`, by default the operating point."""
-        x = self.x_op if x is None else checks.shaped("x", x, self.x_op.shape)
+        x = self._reading(self.x_op if x is None else x, loads)
         u = self.u_op if u is None else checks.shaped("u", u, self.u_op.shape)
-        return SampledState(
-            x + np.zeros((len(self.x_taps) - 1, 1)), u + np.zeros((len(self.u_taps), 1)), 0 * u
-        )
+        xs, us = x + np.zeros((len(self.x_taps) - 1, 1)), u + np.zeros((len(self.u_taps), 1))
+        if self.observer is None:
+            return SampledState(xs, us, 0 * u)
+        rest = self.observer.rest @ checks.namespace(self, x, u).append(x - self.origin, u - self.u_op)
+        return SampledState(xs, us, rest[-len(u) :], rest[: -len(u)])
 
     def step(
-        self, state: SampledState, x: Any, setpoint: Any = None, *, applied: Any = None, probe: Any = None
+        self, state: SampledState, x: Any, setpoint: Any = None, *, loads: Any = None, applied: Any = None, probe: Any = None
     ) -> tuple[Float[Array, " m"], SampledState]:
         """The input to hold until the next tick, and the new state, given the measured state `x`.
 
         Args:
             setpoint: The state to aim for, by default `x_op`.
+            loads: The measured disturbances, unless they follow the state in `x`. By default `load_op`.
             applied: The input that acted since the last tick, if it was not the one returned then.
             probe: Added to the input before it is clipped, to excite the plant.
         """
-        xp = checks.namespace(self, state, x, setpoint, applied, probe)
-        x = checks.shaped("x", x, self.x_op.shape)
+        xp = checks.namespace(self, state, x, setpoint, loads, applied, probe)
+        x, origin = self._reading(x, loads), self.origin
         target = self.x_op if setpoint is None else checks.shaped("setpoint", setpoint, self.x_op.shape)
         xs, us = xp.concatenate([x[None], state.xs]), state.us
         if applied is not None:
             us = xp.concatenate([checks.shaped("applied", applied, self.u_op.shape)[None], us[1:]])[: len(us)]
         steady = self.u_op + self.feedforward @ (target - self.x_op)
-        wanted = (
-            steady - _apply(xp, self.x_taps, xs - target) - _apply(xp, self.u_taps, us - steady) - state.bias
-        )
+        errors, estimate = xs - xp.append(target, origin[len(target) :]), state.estimate
+        wanted = steady - _apply(xp, self.x_taps, errors) - _apply(xp, self.u_taps, us - steady) - state.bias
+        if self.observer is not None:
+            estimate = self.observer.advance(estimate, state.xs - origin, us - self.u_op)
+            wanted = wanted + self.observer.reference @ (target - self.x_op) - self.observer.C @ estimate
         if probe is not None:
             wanted = wanted + checks.shaped("probe", probe, self.u_op.shape)
         u = xp.clip(wanted, self.low, self.high)
-        change = self.dt * self.Ki @ (x - target)[np.array(self.integral, dtype=int)]
+        change = self.dt * self.Ki @ errors[0, np.array(self.integral, dtype=int)]
         winding = ((wanted > self.high) & (change < 0)) | ((wanted < self.low) & (change > 0))
         us = xp.concatenate([u[None], us])[: len(us)]
-        return u, SampledState(xs[:-1], us, state.bias + xp.where(winding, 0.0, change))
+        return u, SampledState(xs[:-1], us, state.bias + xp.where(winding, 0.0, change), estimate)
 
     def decay_rate(self, plant: DelaySystem | None = None) -> float:
         """The rate at which the slowest mode of the sampled loop dies away. It is negative if it grows.
@@ -127,7 +178,8 @@ def _apply(xp: Any, taps: Float[Array, "taps m channels"], values: Float[Array, 
 def sample(controller: Controller, dt: Any, limits: Any) -> SampledController:
     """Integrate the kernels exactly against states joined by straight lines and inputs that are held.
 
-    The input really is held, so its term is exact. A rule that only samples Ku can destabilise the loop.
+    The input really is held, so its term is exact. A rule that only samples Ku can destabilise the loop. A
+    controller with an observer is designed again, for the sampled plant.
     """
     dt = checks.real_array("dt", dt)
     if is_traced(dt, controller.K1.basis, controller.Ku.basis):
@@ -141,25 +193,35 @@ def sample(controller: Controller, dt: Any, limits: Any) -> SampledController:
             f"Only one controller with inputs can be sampled, but K0 has shape {controller.K0.shape}."
         )
     controller, xp = on_host(controller), checks.namespace(controller)
+    shared = "feedforward", "x_op", "u_op", "load_op", "plant", "integral", "state_names", "input_names", "load_names"
+    fields = {name: getattr(controller, name) for name in shared}
+    fields["low"], fields["high"] = _limits(limits, len(controller.u_op))
+    if controller.observer is not None:
+        if xp is not np:
+            raise JaxdelayError("An lqg controller is designed again for dt, on the host. Sample it outside jit, vmap and grad.")
+        _require_few_taps(float(controller.observer.system.tau.max()), float(dt))
+        x_taps, u_taps, Ki, observer = redesign(controller, float(dt))
+        return SampledController(x_taps, u_taps, Ki, observer=SampledObserver(*observer), dt=float(dt), **fields)
     K0 = controller.K0[None]
     recent, old = _integrals(controller.K1, float(dt))
     x_taps = xp.concatenate([recent, 0 * K0]) + xp.concatenate([K0, old])
     u_taps = xp.add(*_integrals(controller.Ku, float(dt)))
-    shared = "Ki", "feedforward", "x_op", "u_op", "plant", "integral", "state_names", "input_names"
-    fields = {name: getattr(controller, name) for name in shared}
-    low, high = _limits(limits, len(controller.u_op))
-    return SampledController(x_taps, u_taps, low=low, high=high, dt=float(dt), **fields)
+    return SampledController(x_taps, u_taps, controller.Ki, dt=float(dt), **fields)
+
+
+def _require_few_taps(span: float, dt: float) -> None:
+    if span / dt > MOST_TAPS:
+        raise JaxdelayError(
+            f"A window of {span:g} at dt = {dt:g} needs {span / dt:.1e} taps, and the limit is "
+            f"{MOST_TAPS:,}. Sample more slowly."
+        )
 
 
 def _integrals(kernel: Kernel, dt: float) -> tuple[Array, Array]:
     """For each interval of lags, the kernel's integrals against the hats at its recent and its old end."""
     basis, xp = kernel.basis, checks.namespace(kernel)
     span = float(basis.span)
-    if span / dt > MOST_TAPS:
-        raise JaxdelayError(
-            f"A window of {span:g} at dt = {dt:g} needs {span / dt:.1e} taps, and the limit is "
-            f"{MOST_TAPS:,}. Sample more slowly."
-        )
+    _require_few_taps(span, dt)
     count = int(np.ceil(span / dt * (1 - 1e-12)))
     edges = np.union1d(dt * np.arange(max(count, 1)), np.minimum(basis.ends, span))
     nodes, weights = gauss(basis.size // 2 + 1)

@@ -12,13 +12,13 @@ from jaxtyping import Array, Float
 
 from .. import checks
 from ..results import JaxdelayError
-from .controller import require_fit
-from .lifting import lift
+from .controller import reads_outputs, sensors
+from .held import Held, held
 from .plant import DelaySystem, on_host, require_plant
-from .resolution import LARGEST_DIMENSION, given_lifting
 from .sampled import MOST_TAPS, SampledController, SampledState
 from .simulate import pose
 from .stepping.response import SimulationStatus, run
+from .weights import state_weight
 
 _LONG_MEMORY = 4000
 
@@ -27,47 +27,20 @@ def _plant_for(law: SampledController, plant: DelaySystem | None) -> DelaySystem
     if plant is None and law.plant is None:
         raise JaxdelayError("This controller came without a plant. Pass the plant to check it on.")
     plant = on_host(require_plant(law.plant if plant is None else plant))
-    require_fit(law.feedforward.shape, plant)
+    reads_outputs(law, plant)
     return plant
 
 
-def _hold(plant: DelaySystem, dt: float) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """(F, ages, G) with z[k+1] = F z[k] + Σ_j G[j] u[k - ages[j]], where z is x and its lifted history.
-
-    The input's delays are exact: each splits a tick between two held values.
-    """
-    free = DelaySystem(plant.A, plant.B, tau=plant.tau, Ad=plant.Ad)
-    # A mode that the delayed term can unsettle turns no faster than this.
-    turning = (
-        np.abs(np.linalg.eigvals(plant.A).imag).max()
-        + np.abs(np.linalg.eigvals(np.abs(plant.Ad).sum(0))).max()
-    )
-    size = int(min(24 + turning * plant.tau.max(), 256, (LARGEST_DIMENSION / plant.n - 1) / len(plant.tau)))
-    F = np.asarray(jax.jit(lift)(free, given_lifting(free, None, (), size))[0])
-    d, n = len(F), plant.n
-
-    def flow(time: float) -> np.ndarray:
-        return scipy.linalg.expm(time * np.block([[F, np.eye(d, n)], [np.zeros((n, d + n))]]))[:d]
-
-    whole = flow(dt)
-    ages, G = [0], [whole[:, d:] @ plant.B]
-    for tau, Bd in zip(plant.tau, plant.Bd, strict=True):
-        if Bd.any():
-            age, rest = divmod(tau, dt)
-            late = flow(dt - rest)[:, d:] @ Bd
-            ages, G = [*ages, int(age), int(age) + 1], [*G, late, whole[:, d:] @ Bd - late]
-    return whole[:, :d], np.array(ages), np.array(G)
-
-
 @jax.jit
-def _advance(law: SampledController, F: Array, ages: Array, G: Array, state: Any, ticks: Array) -> Any:
+def _advance(law: SampledController, plant: Held, C: Array, state: Any, ticks: Array) -> Any:
     def tick(_: Array, state: Any) -> Any:
-        z, inputs, xs, us, integrals = state
-        x = z[: len(law.x_op)]
-        u, memory = law.step(SampledState(xs, us, law.Ki @ integrals), x)
+        z, inputs, xs, us, integrals, estimate = state
+        x = C @ z[: C.shape[1]]
+        u, memory = law.step(SampledState(xs, us, law.Ki @ integrals, estimate), x)
         inputs = jnp.concatenate([u[None], inputs[:-1]])
-        z = F @ z + jnp.einsum("jdm,jm->d", G, inputs[ages])
-        return z, inputs, memory.xs, memory.us, integrals + law.dt * x[np.array(law.integral, dtype=int)]
+        z = plant.F @ z + plant.G @ inputs[plant.ages, plant.channels]
+        integrals += law.dt * x[np.array(law.integral, dtype=int)]
+        return z, inputs, memory.xs, memory.us, integrals, memory.estimate
 
     return jax.lax.fori_loop(0, ticks, tick, state)
 
@@ -79,7 +52,7 @@ def decay_rate(law: SampledController, plant: DelaySystem | None) -> float:
     if plant.tau.max() / law.dt > MOST_TAPS:
         raise JaxdelayError(f"The plant's delay is over {MOST_TAPS:,} ticks long. Sample more slowly.")
     memory, before = _memory(law, plant), np.nan
-    factor = memory // 500 if memory > _LONG_MEMORY else 1
+    factor = memory // 500 if memory > _LONG_MEMORY and law.observer is None else 1
     while factor > 1:
         rate = _decay_rate(_slower(law, factor), plant)
         if abs(rate - before) <= 1e-3 * abs(rate) < np.inf:
@@ -105,11 +78,12 @@ def _slower(law: SampledController, factor: int) -> SampledController:
 
 def _decay_rate(law: SampledController, plant: DelaySystem) -> float:
     """By Arnoldi iteration on the loop's own step, so that no matrix of the size of its memory is formed."""
-    F, ages, G = _hold(plant, law.dt)
-    m, free = plant.m, law.u_op + np.inf
-    linear = replace(law, x_op=0 * law.x_op, u_op=0 * law.u_op, low=-free, high=free)
-    memory = linear.init()
-    shapes = (len(F),), (ages.max() + 1, m), memory.xs.shape, memory.us.shape, (len(law.integral),)
+    model, C, free = held(plant, law.dt, 24), sensors(law, plant), law.u_op + np.inf
+    zeros = jax.tree.map(np.zeros_like, {"x_op": law.x_op, "u_op": law.u_op, "load_op": law.load_op})
+    linear = replace(law, **zeros, low=-free, high=free, plant=None)
+    xs, us, _, estimate = linear.init()
+    inputs = model.ages.max(initial=0) + 1, plant.m
+    shapes = (len(model.F),), inputs, xs.shape, us.shape, (len(law.integral),), estimate.shape
     ends = np.cumsum([np.prod(shape) for shape in shapes])
     # Over the length of its memory the loop forgets all but a few modes, so the iteration converges quickly.
     ticks = _memory(law, plant)
@@ -118,13 +92,13 @@ def _decay_rate(law: SampledController, plant: DelaySystem) -> float:
         state = tuple(
             part.reshape(shape) for part, shape in zip(np.split(vector, ends[:-1]), shapes, strict=True)
         )
-        moved = np.concatenate([np.ravel(part) for part in _advance(linear, F, ages, G, state, ticks)])
+        moved = np.concatenate([np.ravel(part) for part in _advance(linear, model, C, state, ticks)])
         if not np.abs(moved).max() < 1e150:
             raise OverflowError
         return moved
 
     try:
-        growth = _spectral_radius(apply, ends[-1]) if np.isfinite(F).all() else np.inf
+        growth = _spectral_radius(apply, ends[-1]) if np.isfinite(model.F).all() else np.inf
     except OverflowError:
         growth = np.inf
     # A mode that neither grows nor decays must not pass as stable through rounding.
@@ -146,7 +120,8 @@ def sampled_cost(
 ) -> float:
     """Simulate until the cost has stopped growing. Each step's share is exact, by Parseval's identity."""
     plant = _plant_for(law, plant)
-    weight = scipy.linalg.block_diag(*checks.weights(Q, R, plant.n, plant.m))
+    Q, R = state_weight(Q, plant, reads_outputs(law, plant)), checks.weight("R", R, plant.m, definite=True)
+    weight = scipy.linalg.block_diag(Q, np.zeros((plant.loads, plant.loads)), R)
     rate = decay_rate(law, plant)
     if rate <= 0:
         return np.inf

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import equinox as eqx
 import numpy as np
 from jaxtyping import Array, Float
 
@@ -10,7 +9,7 @@ from .. import checks
 from ..results import JaxdelayError, is_traced
 from ..signals import Signal
 from ..trajectory import Trajectory
-from .controller import as_controller, require_fit
+from .controller import as_controller, reads_outputs, sensors
 from .plant import DelaySystem, on_host, require_plant
 from .sampled import SampledController
 from .stepping.drive import Computer, Drive
@@ -33,13 +32,14 @@ def simulate(
     u: Any = None,
     disturbance: Any = None,
     setpoint: Any = None,
+    loads: Any = None,
     max_steps: int | None = None,
     throw: bool = True,
 ) -> Trajectory:
     """The plant's states and total inputs at the times `ts`, to about ten digits of each channel's peak.
 
-    `u`, `disturbance` and `setpoint` may each be a constant, a function of t, a `Signal`, or an array with a
-    row for each time in `ts`, which is joined by straight lines.
+    Its outputs are in `ys`. `u`, `disturbance`, `setpoint` and `loads` may each be a constant, a function of
+    t, a `Signal`, or an array with a row for each time in `ts`, which is joined by straight lines.
 
     Args:
         history: The state for t <= ts[0]: a constant, a function of t or a `Signal`. Past inputs are at the
@@ -49,20 +49,29 @@ def simulate(
         u: Adds to the feedback. Without a controller it is the whole input, and is `u_op` by default. A
             sampled controller adds it at each tick, before clipping.
         disturbance: Adds to x'.
-        setpoint: The state that the controller aims for, which is its `x_op` by default.
+        setpoint: What the controller aims for, in the terms that it measures. By default it is its `x_op`.
+        loads: The measured disturbances, which are at `load_op` by default and before ts[0].
         max_steps: Room for this many steps. Outside jit and vmap the room grows by itself.
         throw: Whether a failure raises. Otherwise it gives NaN.
     """
     checks.require_doubles("simulate")
     ts = checks.times(ts)
-    problem = pose(plant, ts, history, x0, controller, u, disturbance, setpoint)
+    problem = pose(plant, ts, history, x0, controller, u, disturbance, setpoint, loads)
     max_steps = None if max_steps is None else checks.count("max_steps", max_steps, 2**28)
     outputs, result = respond(problem, ts, max_steps)
-    names = {name: getattr(controller, name, None) for name in ("state_names", "input_names")}
-    # A trajectory refuses NaN, so a failed one is filled in afterwards.
-    xs, us = result.raise_if_failed(outputs) if throw else (np.zeros(y.shape) for y in outputs)
-    data = Trajectory(ts, xs, us, _is_held(problem.drive, ts), **names)
-    return data if throw else eqx.tree_at(lambda data: (data.xs, data.us), data, outputs)
+    xs, us = result.raise_if_failed(outputs) if throw else outputs
+    # A trajectory refuses NaN, so the results are filled in afterwards.
+    data = Trajectory(ts, np.zeros(xs.shape), np.zeros(us.shape), _is_held(problem.drive, ts), **_names(plant, controller))
+    ys = None if plant.C is None else xs @ on_host(plant.C).T
+    measured = None if problem.drive.loads is None else on_host(problem.drive.loads.values(ts, ts[0]))
+    return data.filled(xs=xs, us=us, outputs=ys, loads=measured)
+
+
+def _names(plant: DelaySystem, controller: Any) -> dict[str, Any]:
+    """The controller's names for the channels. Those of what it measures belong to the outputs if need be."""
+    names, inputs = (getattr(controller, name, None) for name in ("state_names", "input_names"))
+    outputs = names is not None and reads_outputs(controller, plant)
+    return {"output_names" if outputs else "state_names": names, "input_names": inputs}
 
 
 def pose(
@@ -74,6 +83,7 @@ def pose(
     u: Any = None,
     disturbance: Any = None,
     setpoint: Any = None,
+    loads: Any = None,
 ) -> Problem:
     """The arguments of `simulate`, checked and put in the integrator's terms."""
     plant, controller = on_host((require_plant(plant), controller))
@@ -83,10 +93,11 @@ def pose(
         raise JaxdelayError(f"simulate takes up to {MOST_CHANNELS} states and inputs. Use solve for more.")
     computer = None
     if isinstance(controller, SampledController):
-        require_fit(controller.feedforward.shape, plant)
-        computer = Computer.running(controller, ts)
+        computer = Computer.running(controller, sensors(controller, plant), ts)
+    if loads is not None and not plant.loads:
+        raise JaxdelayError("The plant has no loads. Give it E or Ed, or pass this as a disturbance.")
     law = as_controller(None if computer else controller, plant)
-    loop, reference = close_loop(plant, law, tracking=setpoint is not None and not computer)
+    loop, entries = close_loop(plant, law, tracking=setpoint is not None and not computer)
 
     rest, absent = plant.u_op if controller is None else np.zeros(plant.m), (None, np.zeros(0))
     past, past_jumps = source("history", history, ts, plant.x_op)
@@ -94,11 +105,14 @@ def pose(
     push, push_jumps = (
         absent if disturbance is None else source("disturbance", disturbance, ts, np.zeros(plant.n))
     )
-    target, target_jumps = absent if setpoint is None else source("setpoint", setpoint, ts, law.x_op)
+    aim = computer.law.x_op if computer else law.x_op
+    target, target_jumps = absent if setpoint is None else source("setpoint", setpoint, ts, aim)
+    loads = plant.load_op if loads is None else loads
+    load, load_jumps = absent if loads is None else source("loads", loads, ts, plant.load_op)
     x0 = None if x0 is None else checks.shaped("x0", x0, (plant.n,))
-    drive = Drive(past, x0, added, push, target, reference, computer, plant.u_op, open=controller is None)
+    drive = Drive(past, x0, added, push, target, load, entries, computer, plant.u_op, open=controller is None)
 
-    later = [push_jumps, computer.ticks] if computer else [push_jumps, u_jumps, target_jumps]
+    later = [push_jumps, load_jumps, *([computer.ticks] if computer else [u_jumps, target_jumps])]
     xp = checks.namespace(ts, past_jumps, later)
     # A last short step takes in a tick at the very end.
     span = xp.asarray(xp.maximum(ts[-1] - ts[0], 1e-200) + (1e-6 * computer.law.dt if computer else 0.0))

@@ -8,6 +8,17 @@ from jaxtyping import Array, Float
 
 from .. import checks
 from ..results import JaxdelayError, is_traced
+from .plant import DelaySystem
+
+
+def state_weight(Q: Any, plant: DelaySystem, on_outputs: bool = False) -> Float[Array, "n n"]:
+    """A user's Q as a weight on the state. `on_outputs` decides where its size would fit either."""
+    array = checks.real_array("Q", Q)
+    if array.ndim and plant.p != plant.n and len(array) in (plant.p, plant.n):
+        on_outputs = len(array) == plant.p
+    if plant.C is None or not on_outputs:
+        return checks.weight("Q", array, plant.n, definite=False)
+    return plant.C.T @ checks.weight("Q", array, plant.p, definite=False) @ plant.C
 
 
 def integral_action(

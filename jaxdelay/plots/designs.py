@@ -31,13 +31,14 @@ def kernels(
     named = next((controller for _, controller in pairs if controller.state_names), pairs[0][1])
     groups = [(label, _entries(c, named if c.K0.shape == named.K0.shape else c)) for label, c in pairs]
     if not any(lines for _, lines in groups):
-        ax.text(0.5, 0.5, "A static gain has no kernels.", ha="center", transform=ax.transAxes)
+        ax.text(0.5, 0.5, "This controller has no kernels.", ha="center", transform=ax.transAxes)
     return families(ax, groups)
 
 
 def _entries(controller: Controller, named: Controller) -> list[Line]:
-    m, n = controller.K0.shape
-    states, inputs = channel_names(named.state_names, "x", n), channel_names(named.input_names, "u", m)
+    (m, columns), n = controller.K0.shape, len(controller.x_op)
+    states = channel_names(named.state_names, "x", n) + channel_names(named.load_names, "w", columns - n)
+    inputs = channel_names(named.input_names, "u", m)
     lines = []
     for symbol, kernel, sources in (("K1", controller.K1, states), ("Ku", controller.Ku, inputs)):
         theta = np.linspace(-float(kernel.basis.span), 0, 401)

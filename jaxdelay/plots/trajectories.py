@@ -24,7 +24,8 @@ def responses(
 ) -> Axes:
     """One or several trajectories against time. A dict gives their labels.
 
-    `states` and `inputs` choose channels by name or position. With neither, every state is drawn.
+    `states` and `inputs` choose channels by name or position. With neither, every state is drawn. For a
+    simulated plant that has a C, the outputs stand in for the states.
     """
     groups = [(label, _lines(run, states, inputs)) for label, run in labelled(data, labels, "run")]
     names = {name for _, lines in groups for name, _, _ in lines}
@@ -34,15 +35,15 @@ def responses(
 
 def fit(log: Trajectory, simulated: Trajectory, ax: Axes | None = None, *, states: Channels = None) -> Axes:
     """The states of a log as dots, and those of a model's simulation as lines with their rms error."""
-    if log.xs.shape[1] != simulated.xs.shape[1]:
+    (xs, names), (model_xs, _) = _measured(log), _measured(simulated)
+    if xs.shape[1] != model_xs.shape[1]:
         raise JaxdelayError(
-            f"The log has {log.xs.shape[1]} states and the simulation {simulated.xs.shape[1]}. Simulate a "
-            "model of this log."
+            f"The log has {xs.shape[1]} states and the simulation {model_xs.shape[1]}. Simulate a model of "
+            "this log."
         )
-    names = channel_names(log.state_names, "x", log.xs.shape[1])
     chosen = _positions(states, names) if states is not None else range(len(names))
     ax = axes(ax, "time", plain(names[chosen[0]]) if len(chosen) == 1 else "state")
-    ts, xs, model_ts, model_xs = map(np.asarray, (log.ts, log.xs, simulated.ts, simulated.xs))
+    ts, model_ts = np.asarray(log.ts), np.asarray(simulated.ts)
     covered = slice(ts.searchsorted(model_ts[0]), ts.searchsorted(model_ts[-1], "right"))
     if not ts[covered].size:
         raise JaxdelayError("The log and the simulation share no time. Simulate at the log's own times.")
@@ -57,11 +58,17 @@ def fit(log: Trajectory, simulated: Trajectory, ax: Axes | None = None, *, state
     return legend(ax)
 
 
+def _measured(run: Any) -> tuple[np.ndarray, list[str]]:
+    """The outputs of a plant that has them, else the states, with their names."""
+    if getattr(run, "outputs", None) is not None:
+        return np.asarray(run.outputs), channel_names(run.output_names, "y", run.outputs.shape[1])
+    return np.asarray(run.xs), channel_names(getattr(run, "state_names", None), "x", run.xs.shape[1])
+
+
 def _lines(run: Any, states: Channels, inputs: Channels) -> list[Line]:
     if np.ndim(getattr(run, "xs", ())) != 2:
         raise JaxdelayError("responses takes a Trajectory, or a list or a dict of them, but not a batch.")
-    ts, xs = np.asarray(run.ts), np.asarray(run.xs)
-    names = channel_names(getattr(run, "state_names", None), "x", xs.shape[1])
+    ts, (xs, names) = np.asarray(run.ts), _measured(run)
     chosen = range(len(names)) if states is None and inputs is None else _positions(states, names)
     lines = [(names[k], ts, xs[:, k]) for k in chosen]
     if inputs is not None:

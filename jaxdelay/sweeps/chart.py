@@ -12,9 +12,10 @@ from jaxtyping import Array, Float
 from .. import checks
 from ..analysis.roots import SIZES
 from ..analysis.search import frequency_bound, search, size_for
-from ..linear.controller import Controller, as_controller
+from ..linear.controller import Controller
 from ..linear.plant import DelaySystem
 from ..linear.resolution import given_lifting, largest_size, lifting_for
+from ..linear.wiring import state_feedback
 from ..results import JaxdelayError
 from .axes import Grid
 from .grid import sweep
@@ -68,7 +69,7 @@ def _loop(function: Callable[..., Any], point: dict[str, Any]) -> tuple[DelaySys
         raise JaxdelayError(
             f"The function must return a DelaySystem or (plant, controller), not a {type(plant).__name__}."
         )
-    return plant, as_controller(controller, plant)
+    return state_feedback(plant, controller)
 
 
 def _block(

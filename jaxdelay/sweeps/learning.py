@@ -12,13 +12,13 @@ from jaxtyping import Array, Float, Int
 
 from .. import checks
 from ..data.resampling import as_runs
+from ..design.lqr import lqr
 from ..learning.integrals import Summary, integrals
 from ..learning.iteration import policy_iteration
 from ..learning.layout import MOST_SIZE
 from ..linear.controller import Controller, require_fit
 from ..linear.cost import excess
 from ..linear.design import Design
-from ..linear.lqr import lqr
 from ..linear.plant import DelaySystem, require_plant
 from ..results import JaxdelayError, is_traced
 from ..trajectory import Trajectory

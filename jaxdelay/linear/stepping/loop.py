@@ -1,7 +1,7 @@
-"""A plant under feedback, written as one equation in y = [x; e; u], where e holds the integrators."""
+"""A plant under feedback, written as one equation in y, as `wiring` lays it out."""
 
 from dataclasses import field
-from typing import Any
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -11,14 +11,15 @@ from ... import checks
 from ...compiled.records import STATIC, record
 from ..controller import Controller
 from ..plant import DelaySystem
+from ..wiring import Wiring
 
 
 @record
 class Loop:
     """The right side Σ_k A[k] y(t - lags[k]) + ∫ K(θ) y(t+θ) dθ + offset, about the plant's operating point.
 
-    It is the derivative of x and e, and the value of u, whose rows are the only ones that K acts on. `lags`
-    holds zero, the plant's delays, and then the far end of each piece of K. Piece j starts at the lag with
+    It is the derivative of the states, and the value of the loads and of u, whose rows are the only ones that
+    K acts on. `lags` holds zero, the delays, and then the far end of each piece of K. Piece j starts at the lag with
     index `near[j]`, and `K[j]` are its weights on the Legendre functions of the unit interval.
     """
 
@@ -27,6 +28,7 @@ class Loop:
     K: Float[Array, "pieces size m d"]
     offset: Float[Array, " d"]
     near: tuple[int, ...] = field(metadata=STATIC)
+    loads: int = field(metadata=STATIC)
 
     @property
     def m(self) -> int:
@@ -38,8 +40,8 @@ class Loop:
 
     @property
     def differential(self) -> Bool[np.ndarray, " d"]:
-        """The rows of x and e."""
-        return np.arange(self.d) < self.d - self.m
+        """The rows of the states, the controller's included."""
+        return np.arange(self.d) < self.d - self.m - self.loads
 
     @property
     def sides(self) -> np.ndarray:
@@ -62,24 +64,23 @@ class Loop:
         return float(np.abs(np.linalg.eigvals(closed)).max())
 
 
-def close_loop(plant: DelaySystem, controller: Controller, tracking: bool) -> tuple[Loop, Any]:
-    """The loop and, if `tracking`, the matrix through which a change of set point enters it."""
-    xp = checks.namespace(plant, controller)
-    n, m = plant.n, plant.m
-    d = n + len(controller.integral) + m
-    x, u = np.eye(d)[:n], np.eye(d)[d - m :]
-    law = xp.vstack(
-        [x[list(controller.integral)], xp.hstack([-controller.K0, -controller.Ki, np.zeros((m, m))])]
-    )
-    now = xp.vstack([plant.A @ x + plant.B @ u, law])
-    A = xp.concatenate([now[None], x.T @ (plant.Ad @ x + plant.Bd @ u)])
+class Entries(NamedTuple):
+    """How a loop's surroundings enter it, each as a deviation from the controller's operating point.
 
+    `memory` takes the end of the history and a one to the controller's first states.
+    """
+
+    setpoint: Float[Array, "d measured"] | None
+    memory: Float[Array, "d n+1"] | None
+
+
+def close_loop(plant: DelaySystem, controller: Controller, tracking: bool) -> tuple[Loop, Entries]:
+    xp, wiring = checks.namespace(plant, controller), Wiring.of(plant, controller)
+    (m, d), u, A = wiring.u.shape, wiring.u, wiring.A
     size = max(controller.K1.basis.size, controller.Ku.basis.size)
     near: list[int] = []
-    lags, K = [np.zeros(1), plant.tau], [np.zeros((0, size, m, d))]
-    # What a constant y adds to the controller's rows.
-    steady = xp.vstack([0 * x, law]) - u.T @ u
-    for kernel, channels in (controller.K1, x), (controller.Ku, u):
+    lags, K = [np.zeros(1), wiring.tau], [np.zeros((0, size, m, d))]
+    for kernel, channels in (controller.K1, wiring.measured), (controller.Ku, u):
         basis, first = kernel.basis, len(A) + len(near)
         if basis.size:
             near += [0, *range(first, first + basis.pieces - 1)]
@@ -87,8 +88,18 @@ def close_loop(plant: DelaySystem, controller: Controller, tracking: bool) -> tu
             weights = -(kernel.weights @ channels).reshape(basis.pieces, basis.size, m, d)
             weights = weights / xp.sqrt(basis.widths)[:, None, None, None]
             K.append(xp.pad(weights, [(0, 0), (0, size - basis.size), (0, 0), (0, 0)]))
-            steady = steady + u.T @ xp.tensordot(basis.widths, weights[:, 0], 1)
     # The controller measures from its own operating point.
-    offset = steady @ ((plant.x_op - controller.x_op) @ x + (plant.u_op - controller.u_op) @ u)
-    reference = -steady @ (x.T + u.T @ controller.feedforward) if tracking else None
-    return Loop(xp.concatenate(lags), A, xp.concatenate(K), offset, tuple(near)), reference
+    steady, shift, p = wiring.steady(controller), wiring.shift, len(controller.x_op)
+    reference = memory = None
+    if tracking:
+        held = xp.vstack([np.eye(len(shift) - m, p), controller.feedforward])
+        reference = -steady @ held
+    if (observer := controller.observer) is not None:
+        start = xp.hstack([xp.pad(wiring.measured[:, : plant.n], ((0, m), (0, 0))), shift[:, None]])
+        memory = wiring.estimates.T @ observer.rest @ start + wiring.e.T @ observer.head_start @ start[:p]
+        if tracking:
+            # The observer goes on estimating the state itself, so only its target moves.
+            target = observer.system.C @ observer.rest @ held + controller.Ki @ observer.head_start
+            reference += u.T @ target - wiring.estimates.T @ wiring.estimates @ reference
+    loop = Loop(xp.concatenate(lags), A, xp.concatenate(K), steady @ shift, tuple(near), len(wiring.w))
+    return loop, Entries(reference, memory)

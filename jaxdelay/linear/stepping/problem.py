@@ -82,7 +82,7 @@ class Problem:
         x, feedback = y[:, :n], y[:, d:]
         xs = jnp.where(times[:, None] == 0, drive.start(), x + drive.x_op)
         if drive.computer is not None and past.log is not None:
-            return xs, past.log[drive.computer.row_at(times), n : n + self.loop.m]
+            return xs, drive.computer.split(past.log)[1][drive.computer.row_at(times)]
         if drive.smooth_input:
             return xs, feedback + drive.u_op
         # An open loop returns its input to the last bit, so that a held one stays held.

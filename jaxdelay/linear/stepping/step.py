@@ -15,7 +15,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from ...compiled.fusion import product
 from ..basis import derivative_matrix, gauss, legendre
-from .drive import Drive, widen
+from .drive import Drive
 from .fixed_point import Map, fixed_point
 from .loop import Loop
 from .past import Past, Row
@@ -148,7 +148,7 @@ def advance(loop: Loop, drive: Drive, past: Past, step: Step, kick: Any = 0.0) -
     times = jnp.maximum(t + offsets, 0.0)
 
     past, previous = past.read("series", jnp.maximum(step.i - 1, 0))
-    start = jnp.where(t == 0, widen(drive.start() - drive.x_op, d), ends[1] @ previous[:, :d]) + kick
+    start = jnp.where(t == 0, drive.first(d), ends[1] @ previous[:, :d]) + kick
     if drive.computer is None:
         u, row = drive.u(times), None
     else:
@@ -164,7 +164,7 @@ def advance(loop: Loop, drive: Drive, past: Past, step: Step, kick: Any = 0.0) -
     integrated = running & loop.differential
 
     def solved(right: Float[Array, "terms d"]) -> Array:
-        """y from its right side, which is the derivative of x and e, and the value of u."""
+        """y from its right side, which is the derivative of the states, and the value of the rest."""
         return jnp.where(integrated, h * product(integral, right), right)
 
     def response(y: Float[Array, "terms d"]) -> Array:

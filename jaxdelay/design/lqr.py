@@ -10,18 +10,19 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from .. import checks
-from ..results import Result, Status
-from .controller import Controller, as_controller
-from .design import Design, Iterates, Report
-from .iteration import Gain, iterate_on_model, limit
-from .lifting import Lifting
-from .matrix_equations import lyapunov
-from .model import Frame, LiftedModel
-from .plant import DelaySystem
-from .refinement import Trial, refine
-from .resolution import require_liftable
-from .value import ModelValue, Value
-from .weights import integral_action
+from ..linear.controller import Controller, as_controller
+from ..linear.design import Design, Iterates, Report
+from ..linear.iteration import Gain, iterate_on_model, limit
+from ..linear.lifting import Lifting
+from ..linear.matrix_equations import lyapunov
+from ..linear.model import Frame, LiftedModel
+from ..linear.plant import DelaySystem
+from ..linear.refinement import Trial, refine
+from ..linear.resolution import require_liftable
+from ..linear.value import ModelValue, Value
+from ..linear.weights import integral_action, state_weight
+from ..results import JaxdelayError, Result, Status
+from .lqg import lqg
 
 # Convergence is quadratic, so after a step this small only rounding errors are left.
 _DELTA = 1e-7
@@ -85,7 +86,7 @@ class ModelIterates(Iterates):
 
 
 def lqr(
-    plant: DelaySystem,
+    plant: Any,
     Q: Any,
     R: Any,
     *,
@@ -97,8 +98,12 @@ def lqr(
 ) -> Design:
     """The controller that minimises ∫ x'Q x + u'R u dt, among those that stabilise `plant`.
 
+    It reads the whole state. For a plant that was fitted to a log of outputs, whose states nobody measures, or
+    of loads, it is `lqg`'s controller, which reads the log's columns.
+
     Args:
-        Q, R: Each a number, a diagonal or a matrix.
+        plant: A `DelaySystem`, or a fit.
+        Q, R: Each a number, a diagonal or a matrix. A Q whose size fits only the outputs weighs those.
         initial: A stabilising gain or `Controller`. Policy iteration starts from it and keeps every iterate.
             Without it the Riccati equation is solved directly.
         basis_size: Legendre functions per piece of history. By default it grows until the answer converges.
@@ -108,8 +113,12 @@ def lqr(
         throw: Whether a failure raises. Otherwise it shows in `design.result`.
     """
     checks.require_doubles("lqr")
-    require_liftable(plant)
-    Q, R = checks.weights(Q, R, plant.n, plant.m)
+    require_liftable(plant := getattr(plant, "plant", plant))
+    if plant.disturbance is not None and (plant.C is not None or plant.loads):
+        if initial is not None:
+            raise JaxdelayError("A plant fitted to outputs or loads has no first gain to iterate from. Leave `initial` out.")
+        return lqg(plant, Q, R, integral=integral, integral_weight=integral_weight, basis_size=basis_size, throw=throw)
+    Q, R = state_weight(Q, plant), checks.weight("R", R, plant.m, definite=True)
     integral, weight = integral_action(integral, integral_weight, Q, plant.m)
     first = None if initial is None else as_controller(initial, plant)
     solve = functools.partial(_solve, plant, Q, R, weight, first)

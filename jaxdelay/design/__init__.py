@@ -1,0 +1,1 @@
+"""Optimal controllers of a known plant."""

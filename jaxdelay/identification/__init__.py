@@ -1,0 +1,1 @@
+"""A continuous plant with its delays and its disturbances, from a log, by maximum likelihood."""

@@ -1,0 +1,36 @@
+"""Whether a predictor's errors are what the model says they are: unpredictable from the past."""
+
+from typing import NamedTuple
+
+import numpy as np
+import scipy.special
+from jaxtyping import Float
+
+from ..data.lags import lag_edges, past_means
+from .predictor import Likelihood
+
+
+class Whiteness(NamedTuple):
+    """For each output, the Breusch-Godfrey test of its errors against the past of all errors and inputs.
+
+    `share` is the part of their variance that the past explains beyond chance.
+    """
+
+    p_value: Float[np.ndarray, " p"]
+    share: Float[np.ndarray, " p"]
+
+
+def whiteness(likelihood: Likelihood) -> Whiteness:
+    log, count = likelihood.log, likelihood.count // likelihood.log.p
+    edges = lag_edges(round(log.duration / log.step / 12), 4)
+    edges = edges[: max(count // (4 * (log.p + log.m)), 2)]
+    gram = 0.0
+    for run, errors in likelihood.errors():
+        past = past_means(errors, edges), past_means(run.u, edges)[:, -errors.shape[1] :]
+        rows = np.vstack([*past, errors])
+        rows -= rows.mean(1, keepdims=True)
+        gram = gram + rows @ rows.T
+    k = len(gram) - log.p
+    past, cross = gram[:k, :k] + np.diag(1e-10 * gram.diagonal()[:k] + 1e-30), gram[:k, k:]
+    share = (cross * np.linalg.solve(past, cross)).sum(0) / gram.diagonal()[k:]
+    return Whiteness(scipy.special.chdtrc(k, count * share), np.maximum(share - k / count, 0))

@@ -1,0 +1,171 @@
+"""The choice of a structure within one family: first guesses from regressions, then a descent of Schwarz's criterion."""
+
+import math
+from collections.abc import Hashable, Iterable, Iterator
+
+import numpy as np
+
+from . import neighbours
+from .estimation import Estimate, Problem, estimate
+from .model import Kind, Model
+from .neighbours import Proposals
+from .residuals import whiteness
+from .starts import Equation, Regressions, Term, as_model
+
+# The level at which a test of the residuals sends the search after a larger model.
+_LEVEL = 0.01
+_MOST_CHANGES = 60
+# A larger model must have positive evidence for it, in the sense of Kass and Raftery, who put that at 2 to 6.
+_POSITIVE = 4
+import os
+
+DEBUG = os.environ.get("DBG")
+
+
+class Search:
+    """The search in one family of models: a block for each input if `separate`, else one for each output."""
+
+    def __init__(self, problem: Problem, separate: bool):
+        self.problem, self.log, self.separate = problem, problem.log, separate
+        self.regressions = _regressions(problem)
+        self.restarted: set[tuple[int, ...]] = set()
+
+    def best(self, models: Iterable[Model], fit: Estimate | None = None) -> Estimate | None:
+        for model in models:
+            rival = estimate(model, self.problem, fit.criterion if fit else math.inf)
+            if DEBUG: print("   start", model.blocks, model.skip, len(model.free), rival and round(rival.criterion))
+            fit = rival or fit
+        return fit
+
+    def first(self) -> Estimate | None:
+        """The best of the simplest structures."""
+        simplest = [1] if self.log.p > 1 or (self.separate and self.log.m > 1) else [2, 1]
+        starts = [
+            (regressions, self.equations(regressions, [order] * self.log.p))
+            for regressions in self.regressions
+            for order in simplest
+        ]
+        fit = self.best(self.models(*starts))
+        # A slow filter gives nearly the least simulation error, which suits noise that does not pass the plant.
+        slow = [(one, [one.scanned(each._replace(rate=one.rates[0], drift=False)) for each in plain]) for one, plain in starts]
+        if fit is None or self.unexplained(fit) or not self.regressions[0].skip:
+            fit = self.best(self.models(*slow, at_sensor=True, like=fit), fit)
+        if not self.separate and (fit is None or self.unexplained(fit)):
+            starts = [(one, delayed) for one, plain in starts for delayed in self.state_delayed(one, plain)]
+            fit = self.best(self.models(*starts, like=fit), fit)
+        return fit
+
+    def equations(self, regressions: Regressions, orders: list[int], zeros: int = 0) -> list[Equation]:
+        """A regression for each output, with up to this many `zeros` for each input."""
+        equations = []
+        for i, order in enumerate(orders):
+            terms = [Term(Kind.INPUT, j, min(zeros, order - 1)) for j in range(self.log.m)]
+            terms += [Term(Kind.OUTPUT, k, min(order, other) - 1) for k, other in enumerate(orders) if k != i]
+            equations.append(regressions.best_filter(Equation(i, order, 1.0, True, tuple(terms))))
+        return equations
+
+    def state_delayed(self, regressions: Regressions, plain: list[Equation]) -> Iterator[list[Equation]]:
+        """The same regressions with the outputs' past, at the lags that promise most."""
+        lags: dict[int, float] = {}
+        for degree in range(max(one.order for one in plain)):
+            past = tuple(Term(Kind.OUTPUT, k, min(degree, one.order - 1)) for k, one in enumerate(plain))
+            lags = regressions.state_lags(plain, past) | lags
+        tried: list[int] = []
+        for lag in sorted(lags, key=lags.__getitem__, reverse=True):
+            if lags[lag] > 5 * self.problem.price and len(tried) < 2 and all(abs(lag - one) > 0.3 / self.log.step for one in tried):
+                tried.append(lag)
+                terms = tuple(term._replace(lag=lag) for term in past)
+                yield [regressions.best_filter(one._replace(terms=one.terms + terms)) for one in plain]
+
+    def models(self, *starts: tuple[Regressions, list[Equation]], at_sensor: bool = False, like: Estimate | None = None) -> list[Model]:
+        """Those that do not start at rest leave out the same samples, so that their likelihoods compare."""
+        models, skip = [], like.model.skip if like else None
+        for regressions, equations in starts:
+            model = as_model(equations, regressions, separate=self.separate, at_sensor=at_sensor)
+            skip = skip or neighbours.unknown_past(model, self.problem)
+            own = max(skip, math.ceil(model.longest_delay / self.log.step))
+            models.append(model.edited(skip=own) if regressions.skip else model)
+        return models
+
+    def unexplained(self, fit: Estimate) -> list[int]:
+        """The outputs whose errors the past still predicts."""
+        return np.flatnonzero(whiteness(fit.likelihood).p_value < _LEVEL / self.log.p).tolist()
+
+    def afresh(self, fit: Estimate, outputs: list[int]) -> Proposals:
+        """Regressions of higher order, which can find a resonance or a delay that is far from the fit's."""
+        blocks, model, most = fit.model.blocks.values(), fit.model, self.problem.most_order
+        orders = [max(block.order for block in blocks if block.output == i) for i in range(self.log.p)]
+        regressions = self.regressions[0 if model.skip is not None else -1]
+        for more, zeros in (1, 1), (2, 0), (1, most), (2, most), (0, most):
+            higher = [order + more * (i in outputs) for i, order in enumerate(orders)]
+            name = (*higher, min(zeros, max(higher) - 1))
+            if max(higher) <= most and name not in self.restarted:
+                self.restarted.add(name)
+                (start,) = self.models((regressions, self.equations(regressions, higher, zeros)))
+                yield name, start.edited(skip=model.skip, hold=model.hold)
+
+    def proposals(self, fit: Estimate, fresh: bool) -> Proposals:
+        yield from neighbours.other_readings(fit, self.problem)
+        yield from neighbours.simpler(fit, self.problem)
+        yield from neighbours.stepwise(fit, self.problem)
+        yield from neighbours.richer(fit, self.problem)
+        if outputs := self.unexplained(fit):
+            yield from self.afresh(fit, outputs) if fresh else ()
+            yield from neighbours.noisier(fit, self.problem, outputs)
+        yield from neighbours.unconnected(fit, self.problem)
+
+    def descend(self, fit: Estimate, *, order: int | None = None, fresh: bool = True) -> Estimate:
+        """Take the first neighbour that is better, until none is. `order` keeps the number of states."""
+        tried: set[Hashable] = set()
+        since = fit.criterion
+        for _ in range(_MOST_CHANGES):
+            fit = self.recut(fit)
+            rival = None
+            for name, model in self.proposals(fit, fresh):
+                if name not in tried and order in (None, model.order):
+                    tried.add(name)
+                    rival = estimate(model, self.problem, fit.criterion - (_POSITIVE if len(model.free) > len(fit.model.free) else 1))
+                    if DEBUG: print("   ", str(name).replace("Parameter", "").replace("kind=", ""), round(fit.criterion), rival and round(rival.criterion))
+                    if rival:
+                        break
+            if rival is None and since - fit.criterion < 3 * self.problem.price:
+                break
+            # What failed beside a much worse model may succeed beside this one.
+            if rival is None or since - rival.criterion > 0.05 * self.log.size:
+                tried, since = set(), (rival or fit).criterion
+            fit = rival or fit
+        return fit
+
+    def resized(self, fit: Estimate | None, order: int) -> Estimate | None:
+        """The best model with this many states that a pole at a time leads to."""
+        while fit is not None and fit.model.order != order:
+            states, wider = fit.model.order, fit.model.order < order
+            near = neighbours.richer(fit, self.problem) if wider else neighbours.simpler(fit, self.problem)
+            fresh = [] if wider or self.separate else self.lower(fit)
+            models = [*(model for _, model in near), *fresh]
+            fit = self.best(one for one in models if abs(one.order - order) < abs(states - order) and (one.order - order) * (states - order) >= 0)
+        return fit and self.descend(fit, order=order, fresh=False)
+
+    def lower(self, fit: Estimate) -> list[Model]:
+        """Regressions with one state less, which is how a complex pair is broken up."""
+        orders = np.array([block.order for block in fit.model.blocks.values()])
+        lowered = [(orders - np.equal(range(len(orders)), i)).tolist() for i in np.flatnonzero(orders > 1)]
+        starts = [(self.regressions[0], self.equations(self.regressions[0], one)) for one in lowered]
+        return [model.edited(skip=fit.model.skip) for model in self.models(*starts)]
+
+    def recut(self, fit: Estimate) -> Estimate:
+        """With as many samples left out as the delays call for, if they have changed much."""
+        model, skip = fit.model, neighbours.unknown_past(fit.model, self.problem)
+        if model.skip is None or model.longest_delay / self.log.step < model.skip < 2 * skip + 0.01 * self.log.size / len(self.log.runs):
+            return fit
+        return estimate(model.edited(skip=skip), self.problem) or fit
+
+
+def _regressions(problem: Problem) -> list[Regressions]:
+    """For runs that start on the move, at rest, or both where the inputs change mostly at the start."""
+    log = problem.log
+    most = math.ceil(problem.longest / log.step)
+    skip = max(min(most, round(np.median([run.y.shape[1] for run in log.runs]) / 5)), 1)
+    early, late = (sum((np.diff(run.u[:, part]) ** 2).sum(1) for run in log.runs) for part in np.s_[: skip + 1, skip:])
+    moving = [Regressions(log, skip, skip, problem.undelayed)] if (late > 1e-6 * early).all() else []
+    return moving + ([Regressions(log, most, 0, problem.undelayed)] if not moving or (early > late).any() else [])

@@ -1,0 +1,84 @@
+"""The best model of a log, from both families: a transfer matrix, and a plant whose outputs share states."""
+
+import functools
+import itertools
+
+import numpy as np
+import threadpoolctl
+
+from ..data.samples import Samples
+from . import edits
+from .estimation import Estimate, Problem, estimate
+from .model import Kind, Model, side_by_side
+from .neighbours import about_the_origin
+from .search import Search
+
+# The structure is chosen on at most this many samples, and its parameters are fitted on this many.
+_SEARCHED, MOST_SAMPLES = 2**15, 2**20
+_threads = functools.cache(threadpoolctl.ThreadpoolController)
+
+
+def one_thread() -> object:
+    """A context for many small products, which BLAS's threads would slow down."""
+    return _threads().limit(limits=1, user_api="blas")
+
+
+def select(problem: Problem, start: Estimate | None = None) -> Estimate | None:
+    """The model with the best criterion. `start` is a fit with shared states that is worth going on from."""
+    whole = problem._replace(log=problem.log.liveliest(MOST_SAMPLES))
+    problem = problem._replace(log=problem.log.liveliest(_SEARCHED))
+    shared = Search(problem, separate=False)
+    fit = shared.best([start.model] if start else [], shared.first())
+    matrix, white = None, fit is not None and not shared.unexplained(fit)
+    if problem.log.p * problem.log.m > 1 and not (white and fit.model.line):
+        # No element is of higher order than a model that explains the whole log.
+        matrix = _transfer_matrix(problem._replace(most_order=fit.model.order + 1) if white and not problem.order else problem)
+    if fit is not None and (matrix is None or white or shared.unexplained(matrix) or _repeats_a_pole(matrix)):
+        fit = _as_given(shared, shared.descend(fit))
+    else:
+        fit = None
+    best = min(filter(None, [matrix, fit]), key=lambda one: one.criterion, default=None)
+    best = best and shared.best(about_the_origin(best.model, problem), best)
+    if best is not None and whole.log.size > problem.log.size:
+        return estimate(best.model.edited(skip=best.model.skip or problem.log.size // 100), whole, tolerance=1e-3)
+    return best and estimate(best.model, problem, tolerance=1e-6)
+
+
+def _transfer_matrix(problem: Problem) -> Estimate | None:
+    """Each output is fitted by itself. The result is None unless a controller could stabilise the whole."""
+    log, rows = problem.log, []
+    for i in range(log.p):
+        search = Search(problem._replace(log=log.output(i), order=None), separate=True)
+        if (fit := search.first()) is None:
+            return None
+        rows.append(_as_given(search, search.descend(fit)))
+    fit = estimate(side_by_side([row.model for row in rows], [row.likelihood.variance for row in rows]), problem, tolerance=3)
+    if fit is not None and problem.order is not None:
+        fit = Search(problem, separate=True).resized(fit, problem.order)
+    return fit if fit is None or _lasting_modes_apart(fit.model, log) else None
+
+
+def _as_given(search: Search, fit: Estimate) -> Estimate | None:
+    """With the user's delays, unless the log plainly contradicts them, and with the user's order."""
+    problem = search.problem
+    if problem.given is not None and (held := estimate(edits.with_given_delays(fit.model, problem.given), problem)):
+        held = search.descend(held, fresh=False)
+        fit = held if held.likelihood.variance < 1.1 * fit.likelihood.variance else fit
+    return fit if problem.order is None else search.resized(fit, problem.order)
+
+
+def _lasting_modes_apart(model: Model, log: Samples) -> bool:
+    """Whether each input moves at most one block that does not come to rest by itself.
+
+    Two such blocks are one mode seen twice. Were they two, the input could not hold both.
+    """
+    lasting = [b for b in model.blocks if np.roots(model.denominator(b)).real.max() * log.duration > -3]
+    inputs = [path.signal for b in lasting for path in edits.paths(model, b)]
+    return len(inputs) == len(set(inputs))
+
+
+def _repeats_a_pole(fit: Estimate) -> bool:
+    """Whether a block of higher order has a pole within a tenth of another block's, so that they may share it."""
+    poles = [np.roots(fit.model.denominator(b)) for b in fit.model.blocks]
+    pairs = (pair for pair in itertools.combinations(poles, 2) if max(map(len, pair)) > 1)
+    return any((np.abs(one[:, None] - other) <= 0.1 * np.abs(other)).any() for one, other in pairs)

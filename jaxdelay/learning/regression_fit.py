@@ -1,0 +1,99 @@
+"""A point-delay model from a log of the whole state, by regression of the windowed derivative."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from .. import checks
+from ..compiled.staging import eagerly, either
+from ..refusals import LearnStatus
+from ..results import Result, is_traced
+from ..trajectory import Trajectory
+from ..validation.fit import Fit, StandardErrors
+from .layout import distinct_delays
+from .log.cells import Cells
+from .log.record import Record, condition
+from .log.windows import Windows
+from .models import excitation
+from .models.plants import as_plant, operating_point, unscaled
+from .models.point_delays import GIVEN, STRUCTURES
+from .models.pruning import Pruned, pruned
+from .models.survey import Survey, allowed_structures, survey
+from .verification import supports_design
+
+
+def regression_fit(
+    runs: list[Trajectory], tau: Any, max_tau: Any, delayed_input: bool | None, setpoint: Any, open_loop: bool | None
+) -> tuple[Fit, Survey]:
+    """The arguments are those of `identify`. The fit keeps only the terms that the data support."""
+    searched = tau is None
+    if searched and max_tau is None:
+        max_tau = checks.namespace(runs).asarray([run.ts[-1] - run.ts[0] for run in runs]).max() / 10
+    ends = distinct_delays(checks.delays(max_tau, "max_tau") if searched else tau)
+
+    def look(ends: Any) -> tuple[Cells, Record, Survey]:
+        cells, record = condition(runs, ends[-1])
+        allowed = allowed_structures(runs, record, delayed_input)
+        allowed = allowed & ~STRUCTURES[:, GIVEN if searched else GIVEN + 1].any(1)
+        if delayed_input:
+            allowed = allowed & STRUCTURES[:, GIVEN:, 1].any(1)
+        search = "always" if searched else "never"
+        return (
+            cells,
+            record,
+            survey(cells, record, ends / record.units.span, allowed, open_loop, search=search),
+        )
+
+    with eagerly(runs, ends):
+        cells, record, found = look(ends[-1:] if searched else ends)
+        if searched and not is_traced(found):
+            mask, lags = jax.device_get((found.model.mask, found.model.lags))
+            if mask[-1].any() and lags[-1] < 0.4:
+                # The cells of a loose bound are too coarse for the delay that they showed.
+                cells, record, found = look(2 * lags[-1:] * record.units.span)
+        sparse = either(
+            found.disturbed,
+            lambda: pruned(
+                cells, record, Windows.instrumented(record, found.open_loop), found.model, searched
+            ),
+            lambda: pruned(cells, record, Windows.quiet(record), found.model, searched),
+        )
+    delayed = is_traced(found) or bool(np.asarray(found.model.mask)[1:, record.n :].any())
+    fit = _fit(record, found, sparse, setpoint, searched, delayed and delayed_input is not False)
+    return dataclasses.replace(fit, runs=runs), found
+
+
+@functools.partial(jax.jit, static_argnames=("searched", "delayed_input"))
+def _fit(
+    record: Record, found: Survey, sparse: Pruned, setpoint: Any, searched: bool, delayed_input: bool
+) -> Fit:
+    (model, errors, lag_error), units = sparse, record.units
+    used = np.array([0, -1]) if searched else np.arange(len(model.lags) - 1)
+    delayed = model.mask[-1].any()
+    point, held = operating_point(model, units, setpoint)
+    delays = units.span * model.lags[used] * (delayed | (not searched))
+    plant = as_plant(unscaled(model.regression.theta, units)[:, used], delays, delayed_input, point)
+    spread = as_plant(
+        unscaled(errors, units)[:, used], units.span * lag_error * delayed * np.ones(len(used)), record.m > 0
+    )
+    # Under a disturbance the fit is far from quadratic in the delay, so only a small error is to be believed.
+    vague = delayed & (
+        (model.lags[-1] > 0.999) | (lag_error > jnp.where(found.disturbed, 0.02, 0.25) * model.lags[-1])
+    )
+    evidence = jax.lax.stop_gradient((found.model, model.regression.theta, record.rates.max()))
+    supported = supports_design(*evidence, delayed_input) if record.m else jnp.array(True)
+    result = Result.first(
+        *excitation.unusable(record, found),
+        # A sinusoid gives each row two equations, which is enough for a first-order plant only.
+        *excitation.unconvincing(found, found.inputs.sinusoid & (model.mask.sum() > 2 * record.m)),
+        (searched & vague, LearnStatus.DELAY_NOT_FOUND),
+        (~supported, LearnStatus.UNCERTAIN),
+        (~held, LearnStatus.NO_EQUILIBRIUM),
+    )
+    standard = StandardErrors(spread.A, spread.B, spread.Ad, spread.Bd, spread.tau)
+    residual = jnp.sqrt(model.regression.residual / model.regression.signal)
+    return Fit(plant, standard, model.hold, found.disturbed, residual, found.misfit, result, [])

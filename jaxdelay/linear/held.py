@@ -1,0 +1,47 @@
+"""A continuous plant between the ticks of a controller that holds its inputs."""
+
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Float, Int
+
+from .discrete import sample_exactly
+from .model import LiftedModel
+from .plant import DelaySystem
+from .resolution import LARGEST_DIMENSION, given_lifting
+
+
+class Held(NamedTuple):
+    """z[k+1] = F z[k] + Σ_j G[:, j] u[k - ages[j], channels[j]] + noise of covariance W.
+
+    z is x and then its lifted history. The inputs' delays are exact: each splits a tick between two values.
+    """
+
+    F: Float[np.ndarray, "d d"]
+    G: Float[np.ndarray, "d entries"]
+    ages: Int[np.ndarray, " entries"]
+    channels: Int[np.ndarray, " entries"]
+    W: Float[np.ndarray, "d d"]
+
+
+def fastest_turning(plant: DelaySystem) -> float:
+    """An angular frequency above that of any mode which oscillates, or which a delayed state can unsettle."""
+    delayed = np.abs(np.linalg.eigvals(np.abs(plant.Ad).sum(0))).max()
+    coupled = np.abs(np.linalg.eigvals(plant.A[None] + np.array([-1, 0, 1])[:, None, None] * plant.Ad.sum(0)).imag)
+    return float(coupled.max() + delayed)
+
+
+def held(plant: DelaySystem, dt: float, least_size: int, noise: np.ndarray | None = None) -> Held:
+    """With at least this many Legendre functions on each piece of history, and this `noise` on x'."""
+    free, n = DelaySystem(plant.A, tau=plant.tau, Ad=plant.Ad), plant.n
+    longest = plant.tau[plant.Ad.any((1, 2))].max(initial=0)
+    size = min(least_size + fastest_turning(plant) * longest, 256, (LARGEST_DIMENSION / n - 1) / len(plant.tau))
+    F = np.asarray(LiftedModel.of(free, given_lifting(free, None, (), max(int(size), 1))).F)
+    into = np.eye(len(F), n)
+    matrices, lags = np.concatenate([plant.B[None], plant.Bd]), np.append(0, plant.tau) / dt
+    delays, channels = matrices.any(1).nonzero()
+    ages, columns = (lags[delays] + 1e-9).astype(int), into @ matrices[delays, :, channels].T
+    intensity = np.zeros_like(F) if noise is None else into @ noise @ into.T
+    F, whole, late, W = sample_exactly(F, columns, intensity, dt, 1 + ages - lags[delays])
+    recent = np.einsum("kdk->dk", late)
+    return Held(F, np.hstack([recent, whole - recent]), np.r_[ages, ages + 1], np.tile(channels, 2), W)

@@ -1,0 +1,140 @@
+"""Whether a log's columns are the whole state of its plant, which decides its route."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+from ..identification import excitation, plants
+from ..identification.estimation import Estimate, Problem, estimate
+from ..identification.model import Kind
+from ..identification.residuals import whiteness
+from ..identification.selection import one_thread
+from ..learning.integrals import Integrals
+from ..learning.models.plants import as_plant, unscaled
+from ..learning.models.survey import Survey
+from ..linear.plant import DelaySystem
+from ..results import JaxdelayError, is_traced
+from ..trajectory import Trajectory
+from ..validation.fit import Fit
+from .outputs import Identification, Log, Request, require_within_limits, within_limits
+
+# Errors that the past predicts to less than this share of an output's spread are no reason for another model.
+_NEGLIGIBLE = 5e-4
+# The level of the test that rejects the whole state.
+_LEVEL = 1e-3
+
+
+class Regression(NamedTuple):
+    """What the state route made of a log."""
+
+    accepted: bool
+    plant: Callable[[], DelaySystem]
+    survey: Survey
+
+    @classmethod
+    def of_fit(cls, fit: Fit, survey: Survey) -> "Regression":
+        return cls(not int(fit.result.code), lambda: jax.device_get(fit.plant), survey)
+
+    @classmethod
+    def of_integrals(cls, built: Integrals) -> "Regression":
+        def plant() -> DelaySystem:
+            model, units = jax.device_get((built.summary.found.model, built.summary.record.units))
+            return as_plant(unscaled(model.regression.theta, units), units.span * model.lags, True)
+
+        return cls(not int(built.result.code), plant, built.summary.found)
+
+    @property
+    def exact(self) -> bool:
+        """Whether it leaves nothing of the derivatives over, as only a clean log of the whole state allows."""
+        model = self.survey.model
+        residual, signal = np.asarray(model.regression.residual), np.asarray(model.regression.signal)
+        return self.accepted and bool(model.plain) and (residual <= 1e-8 * signal).all()
+
+
+class Route:
+    """The way that a log goes.
+
+    Attributes:
+        open: Whether the log may decide. It cannot if it is traced, or its delays are.
+    """
+
+    def __init__(self, runs: list[Trajectory], request: Request, method: str | None, regress: Callable[[], Regression]):
+        self.runs, self.request, run = runs, request, runs[0]
+        self.traced = is_traced(runs, request.longest)
+        needed = method == "outputs" or run.loads is not None or request.order not in (None, run.xs.shape[1])
+        if method == "state" and needed:
+            raise JaxdelayError(
+                "The state route takes the columns for the whole state, and has no loads. Leave out order and "
+                "the loads, or else the options that choose it (method, initial, safeguards)."
+            )
+        if needed:
+            require_within_limits(run)
+        self.open = not (needed or self.traced or method == "state") and within_limits(run)
+        self.whole_state = self._is_whole_state(functools.cache(regress)) if self.open else not needed
+
+    @functools.cached_property
+    def identification(self) -> Identification:
+        setpoint = None if is_traced(self.request.setpoint) else self.request.setpoint
+        return Identification(Log.of(self.runs)[0], self.request._replace(setpoint=setpoint))
+
+    @property
+    def structured(self) -> Request:
+        """The request for a traced call, whose order must be fixed beforehand."""
+        if self.traced or (found := self.identification.estimate) is None:
+            return self.request
+        return self.request._replace(order=found.model.order)
+
+    def _is_whole_state(self, regress: Callable[[], Regression]) -> bool:
+        """The state route stands if its model's errors are white, or if the likelihood finds none better."""
+        # One noisy column is seldom a whole state, and its likelihood costs less than compiling the regression.
+        alone = self.runs[0].xs.shape[1] == 1 and _is_noisy(self.runs[0])
+        if not alone and regress().exact:
+            return True
+        with one_thread():
+            found = self.identification
+            # A sinusoid shows two numbers of a plant, so it cannot reveal a hidden state.
+            if excitation.one_sinusoid(found.samples, found.log.m):
+                return True
+            if found.unusable or (alone and not (found.estimate and found.estimate.model.whole_state)):
+                return False
+            if not regress().accepted or (start := _refitted(regress(), found)) is None:
+                return False
+            if not alone and _is_white(start):
+                return True
+            found.start = start
+            if found.estimate is None or found.status:
+                return True
+            # The regression's model is not charged for terms that it never tried to drop.
+            unproven = max(len(start.model.free) - len(found.estimate.model.free), 0)
+            plain = estimate(found.estimate.model.edited(origin=False, skip=start.model.skip), start_problem(found), tolerance=3)
+            return plain is None or start.criterion < plain.criterion + found.problem.price * (1 + unproven)
+
+
+def start_problem(found: Identification) -> Problem:
+    return found.problem._replace(log=found.samples.liveliest(2**13))
+
+
+def _is_noisy(run: Trajectory) -> bool:
+    column = np.asarray(run.xs[:2000, 0])
+    return len(column) > 6 and np.median(np.abs(np.diff(column, 6))) > 1e-4 * column.std()
+
+
+def _refitted(regression: Regression, found: Identification) -> Estimate | None:
+    """The regression's plant with the noise that suits it, and fitted afresh if its errors are not white."""
+    problem = start_problem(found)
+    model = plants.as_model(regression.plant(), problem.log, bool(regression.survey.model.hold), bool(regression.survey.disturbed))
+    given = frozenset(key for key in model.values if key.kind < Kind.SENSOR)
+    fit = estimate(dataclasses.replace(model, fixed=given), problem, tolerance=3)
+    if fit is None or (_is_white(fit) and problem.log.p > 1):
+        return fit
+    return estimate(dataclasses.replace(fit.model, fixed=frozenset()), problem, tolerance=3)
+
+
+def _is_white(fit: Estimate) -> bool:
+    likelihood = fit.likelihood
+    test, variances = whiteness(likelihood), likelihood.sensor_variance * likelihood.predictor.S[0].diagonal()
+    return bool(((test.p_value > _LEVEL / likelihood.log.p) | (test.share * variances < _NEGLIGIBLE**2)).all())

@@ -1,0 +1,74 @@
+"""From a log to a plant."""
+
+import functools
+
+from jaxtyping import ArrayLike
+
+from .. import checks
+from ..compiled.staging import eagerly
+from ..data.resampling import as_runs
+from ..identification.selection import one_thread
+from ..learning.layout import distinct_delays
+from ..learning.models.survey import Survey
+from ..learning.regression_fit import regression_fit
+from ..results import JaxdelayError, is_traced
+from ..trajectory import Trajectory
+from ..validation.fit import Fit
+from . import traced
+from .choice import Regression, Route
+from .outputs import request_for
+
+
+def identify(
+    data: Trajectory | list[Trajectory],
+    tau: ArrayLike | None = None,
+    *,
+    max_tau: ArrayLike | None = None,
+    order: int | None = None,
+    method: str | None = None,
+    delayed_input: bool | None = None,
+    setpoint: ArrayLike | None = None,
+    open_loop: bool | None = None,
+    throw: bool = True,
+) -> Fit:
+    """Fit a `DelaySystem` to a log: its order, its delays, its disturbances and its operating point.
+
+    Args:
+        data: A `Trajectory` or a list of them. Its columns need not be the whole state.
+        tau: The delay or delays, where they are known.
+        max_tau: Otherwise, the longest delay to look for.
+        order: The number of states. By default the log decides. A traced log without it is the whole state.
+        method: "state" for the regression on the whole state, or "outputs" for maximum likelihood. By
+            default the log decides.
+        delayed_input: False rules out an input delay, and True requires one.
+        setpoint: The measured columns at the operating point. By default it is the origin if the log shows
+            no offset, and otherwise the equilibrium nearest the log's mean.
+        open_loop: For the state route, whether the log was taken without feedback. It is assumed for step
+            inputs only.
+        throw: Whether a refusal raises. Otherwise it shows in `fit.result`.
+    """
+    checks.require_doubles("identify")
+    runs = as_runs(data)
+    if tau is not None and max_tau is not None:
+        raise JaxdelayError("Give tau if the delay is known, or max_tau to look for it, but not both.")
+    if method not in (None, "state", "outputs"):
+        raise JaxdelayError(f"method must be state or outputs, but is {method!r}.")
+    given = None if tau is None else distinct_delays(tau)
+    longest = given[-1] if given is not None else None if max_tau is None else checks.delays(max_tau, "max_tau").max()
+    request = request_for(runs, longest, given, order, delayed_input, setpoint)
+    options = runs, tau, max_tau, delayed_input
+
+    @functools.cache
+    def regress() -> tuple[Fit, Survey]:
+        with eagerly(runs, request.longest):
+            return regression_fit(*options, None if is_traced(setpoint) else request.setpoint, open_loop)
+
+    route = Route(runs, request, method, lambda: Regression.of_fit(*regress()))
+    if route.whole_state:
+        fit, _ = regression_fit(*options, request.setpoint, open_loop) if is_traced(setpoint) else regress()
+    elif route.traced or is_traced(setpoint):
+        fit, _ = traced.identify(runs, route.structured)
+    else:
+        with one_thread():
+            fit = route.identification.fit(runs)
+    return fit.result.raise_if_failed(fit) if throw else fit

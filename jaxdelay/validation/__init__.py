@@ -1,0 +1,1 @@
+"""What a log says of a model and of a controller, and the reports that tell it."""

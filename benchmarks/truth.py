@@ -21,6 +21,7 @@ class Model(NamedTuple):
     ends: np.ndarray
     size: int
     channels: int
+    outflows: np.ndarray  # the rows over [z, u] that give [x, u] now and at each of `ends`
 
     @classmethod
     def of(cls, plant, size, cuts=(), past_inputs=False):
@@ -30,6 +31,7 @@ class Model(NamedTuple):
         d = n + len(ends) * size * channels
         rows = np.eye(d + m)
         inflow = rows[np.r_[:n, d : d + channels - n]]
+        outflows = [rows[np.r_[:n, d : d + m]]]
         model = np.vstack([plant.A @ rows[:n] + plant.B @ rows[d:], np.zeros((d - n, d + m))])
         recent, old = _functions([1.0, 0.0], size + 1)
         norms = np.sqrt(2 * np.arange(size + 1) + 1)
@@ -40,9 +42,13 @@ class Model(NamedTuple):
             series = np.vstack([series, [(inflow - np.tensordot(recent[:-1], series, 1)) / recent[-1]]])
             model[block] = np.tensordot(slope / width, series, 1).reshape(-1, d + m)
             inflow = np.tensordot(old, series, 1)
+            outflows.append(np.pad(inflow, ((0, n + m - channels), (0, 0))))
             for tau, Ad, Bd in zip(plant.tau, plant.Ad, plant.Bd, strict=True):
                 model[:n] += (abs(tau - ends[k]) < 1e-6) * np.hstack([Ad, Bd])[:, :channels] @ inflow
-        return cls(model[:, :d], model[:, d:], ends, size, channels)
+        return cls(model[:, :d], model[:, d:], ends, size, channels, np.array(outflows))
+
+    def past(self, lag):
+        return self.outflows[abs(np.append(0, self.ends) - lag).argmin()]
 
     def optimum(self, Q, R, decay=0.0):
         W = np.pad(Q, (0, len(self.F) - len(Q)))
@@ -70,16 +76,27 @@ def _optimum(problem):
     return model.optimum(Q, R)
 
 
-def true_excess(plant, controller, Q, R):
+def true_excess(plant, controller, Q, R, size=10):
     """J/J* - 1, the larger after a kick and from constant histories; inf if the loop is unstable."""
     kernels = [kernel.basis for kernel in (controller.K1, controller.Ku) if kernel.weights.any()]
-    cuts = [end for basis in kernels for end in basis.ends]
-    model, n = Model.of(plant, 10, cuts, controller.Ku.weights.any()), plant.n
-    K = model.gain(controller, n)
-    if np.linalg.eigvals(model.F - model.G @ K).real.max() >= 0:
-        return np.inf
+    observer = controller.observer and controller.observer.system
+    cuts = [end for basis in kernels for end in basis.ends] + (list(observer.tau) if observer else [])
+    past_inputs = controller.Ku.weights.any() or bool(observer and observer.Bd.any())
+    model, n = Model.of(plant, size, cuts, past_inputs), plant.n
+    F, G, K, d = model.F, model.G, model.gain(controller, n), len(model.F)
+    if observer:
+        # The observer reads the first states and the inputs, and starts at zero.
+        seen = controller.K0.shape[1]
+        B, Bd = (np.insert(part, [seen] * (n - seen), 0, -1) for part in (observer.B, observer.Bd))
+        reads = B @ model.past(0) + sum(part @ model.past(tau) for part, tau in zip(Bd, observer.tau, strict=True))
+        F = np.block([[F, np.zeros((d, observer.n))], [reads[:, :d], observer.A]])
+        G, K = np.vstack([G, reads[:, d:]]), np.hstack([K, observer.C])
+    if np.linalg.eigvals(F - G @ K).real.max() >= 0:
+        # An observer may act at frequencies that so few terms misplace.
+        return true_excess(plant, controller, Q, R, 60) if observer and size < 60 else np.inf
     best, P = _optimum(pickle.dumps((model, Q, R)))
-    extra = scipy.linalg.solve_continuous_lyapunov((model.F - model.G @ K).T, -(K - best).T @ R @ (K - best))
+    gap = K - best @ np.eye(d, len(F))
+    extra = scipy.linalg.solve_continuous_lyapunov((F - G @ K).T, -gap.T @ R @ gap)[:d, :d]
     kicks = np.eye(len(P), n) @ (plant.B + plant.Bd.sum(0))
     piece = np.eye(model.size * model.channels, n)
     constants = np.vstack([np.eye(n), *[piece] * len(model.ends)])

@@ -28,7 +28,7 @@ class LearnStatus(Status):
     )
     ONE_SINUSOID = (
         5,
-        "The log has too little excitation: an input is a single sinusoid. Probe with many frequencies, such "
+        "The log has too little excitation: an input is a single sinusoid, or too few. Probe with many frequencies, such "
         "as `multisine` or random steps.",
     )
     FEEDBACK_ONLY = (

@@ -37,18 +37,20 @@ def add_log_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "logs", nargs="+", type=Path, metavar="LOG", help="CSV, text, xlsx, .mat or .npz; one run each"
     )
-    for kind in "states", "inputs":
+    for flags, kind in (["--states", "--outputs"], "measured"), (["--inputs"], "inputs'"):
         parser.add_argument(
-            f"--{kind}",
+            *flags,
             type=names,
             required=True,
             metavar="A,B",
-            help=f"the {kind}' columns, by name or by position from 0",
+            help=f"the {kind} columns, by name or by position from 0",
         )
-    delay = parser.add_mutually_exclusive_group(required=True)
-    delay.add_argument("--tau", type=numbers, help="the delay or delays")
-    delay.add_argument("--max-tau", type=float, help="look for one unknown delay up to this")
-    parser.add_argument("--setpoint", type=numbers, metavar="X1,X2", help="the state to regulate to")
+    parser.add_argument("--loads", type=names, metavar="A,B", help="the columns of measured disturbances, which are fed forward")
+    parser.add_argument("--order", type=int, help="the plant's number of states (default: found from the log)")
+    delay = parser.add_mutually_exclusive_group()
+    delay.add_argument("--tau", type=numbers, help="the delay or delays (default: found from the log)")
+    delay.add_argument("--max-tau", type=float, help="look for unknown delays up to this")
+    parser.add_argument("--setpoint", type=numbers, metavar="X1,X2", help="the values to regulate to")
     parser.add_argument(
         "--hold", action=argparse.BooleanOptionalAction, help="whether the input is held between samples"
     )
@@ -85,7 +87,7 @@ def read_runs(args: argparse.Namespace) -> list[Any]:
     options: Any = {
         name: value for name in ("dt", *_READER_OPTIONS) if (value := getattr(args, name)) is not None
     }
-    runs = [read_log(path, states=args.states, inputs=args.inputs, **options) for path in args.logs]
+    runs = [read_log(path, states=args.states, inputs=args.inputs, loads=args.loads, **options) for path in args.logs]
     return [dataclasses.replace(run, hold=args.hold) for run in runs]
 
 

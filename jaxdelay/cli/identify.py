@@ -1,4 +1,4 @@
-"""Fit a model with a point delay to one or more logs."""
+"""Fit a model, with its order and its delays, to one or more logs."""
 
 import argparse
 
@@ -7,11 +7,12 @@ from . import arguments
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     arguments.add_log_arguments(parser)
+    parser.add_argument("--method", choices=["state", "outputs"], help="whether the columns are the whole state (default: the log decides)")
     arguments.add_plot_argument(parser, "fit.png")
 
 
 def run(args: argparse.Namespace) -> None:
-    from ..learning.identify import identify
+    from ..routes.identify import identify
 
     arguments.check_outputs([args.plot], args.logs)
     runs = arguments.read_runs(args)
@@ -19,6 +20,8 @@ def run(args: argparse.Namespace) -> None:
         runs,
         args.tau,
         max_tau=args.max_tau,
+        order=args.order,
+        method=args.method,
         delayed_input=args.delayed_input,
         setpoint=args.setpoint,
         open_loop=args.open_loop,

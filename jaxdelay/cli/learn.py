@@ -9,15 +9,14 @@ from . import arguments
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     arguments.add_log_arguments(parser)
-    for name, kind in ("Q", "states"), ("R", "inputs"):
+    for name, kind in ("Q", "measured columns"), ("R", "inputs"):
         text = f'the weight on the {kind}: a number, a diagonal (1,2) or a matrix ("1,0;0,2"); default 1'
         parser.add_argument(f"--{name}", type=arguments.numbers, default=1.0, help=text)
     parser.add_argument("--out", type=Path, help="the JSON file to save the controller in")
     parser.add_argument(
         "--method",
-        choices=["paired", "paper"],
-        default="paired",
-        help="paper is Algorithm 1 (default: paired)",
+        choices=["paired", "paper", "outputs"],
+        help="paired and paper (Algorithm 1) need the whole state (default: the log decides)",
     )
     parser.add_argument("--basis-size", type=int, help="Legendre functions per piece of history")
     parser.add_argument(
@@ -28,17 +27,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=arguments.names,
         default=[],
         metavar="A,B",
-        help="the states that get integral action, as written in --states",
+        help="the columns that get integral action, as written in --states",
     )
     arguments.add_plot_argument(parser, "report.png")
 
 
 def run(args: argparse.Namespace) -> None:
     from ..files.controllers import save
-    from ..learning.identify import identify
-    from ..learning.learn import learn
-    from ..learning.report import in_words
+    from ..linear.design import in_words
     from ..results import JaxdelayError
+    from ..routes.learn import learn
 
     arguments.check_outputs([args.out, args.plot], args.logs)
     runs, states = arguments.read_runs(args), [name.casefold() for name in args.states]
@@ -46,36 +44,32 @@ def run(args: argparse.Namespace) -> None:
         raise JaxdelayError(
             f"--integral names {unknown[0]!r}, which is not among --states ({', '.join(args.states)})."
         )
-    options: Any = {
-        "delayed_input": args.delayed_input,
-        "open_loop": args.open_loop,
-        "setpoint": args.setpoint,
-    }
-    tau = args.tau
-    if tau is None:
-        fit = identify(runs, max_tau=args.max_tau, **options)
-        tau = float(fit.plant.tau[0])
-        print(
-            f"Found the delay {tau:.5g} ± {float(fit.errors.tau[0]):.2g}.\n" if tau else "Found no delay.\n"
-        )
     integral = [states.index(name.casefold()) for name in args.integral]
     design = learn(
         runs,
-        tau,
+        args.tau,
         args.Q,
         args.R,
+        max_tau=args.max_tau,
+        order=args.order,
         method=args.method,
         basis_size=args.basis_size,
         initial=args.initial,
         integral=integral,
-        **options,
+        delayed_input=args.delayed_input,
+        open_loop=args.open_loop,
+        setpoint=args.setpoint,
     )
     law = design.controller
     if args.out:
         save(args.out, law)
+    if args.tau is None:
+        delays = ", ".join(f"{tau:.5g}" for tau in law.plant.tau if tau)
+        print(f"Found the delay{'s' * (',' in delays)} {delays} in the log.\n" if delays else "Found no delay.\n")
     print(design.report)
     print(f"\nstates {', '.join(law.state_names or ())}; inputs {', '.join(law.input_names or ())}")
-    print(f"K0 = {in_words(law.K0)}" + (f", Ki = {in_words(law.Ki)}" if integral else ""))
+    if law.observer is None:
+        print(f"K0 = {in_words(law.K0)}" + (f", Ki = {in_words(law.Ki)}" if integral else ""))
     print(f"about x = {in_words(law.x_op)}, u = {in_words(law.u_op)}")
     print(f"Wrote {args.out}." if args.out else "Nothing was saved: add --out controller.json for that.")
     if args.plot:
@@ -87,8 +81,8 @@ def _draw(path: Path, runs: list[Any], design: Any) -> None:
 
     from .. import plots
     from ..analysis.roots import roots
-    from ..learning.models.replay import replay
     from ..linear.simulate import simulate
+    from ..validation.replay import replay
     from .figures import figure
 
     law, plant = design.controller, design.controller.plant
@@ -97,10 +91,13 @@ def _draw(path: Path, runs: list[Any], design: Any) -> None:
             "The fitted model on the log"
         )
         plots.kernels(law, kernels).set_title("The learned kernels")
+        closed = roots(plant, law)
         plots.spectrum(roots(plant), spectrum, label="open loop")
-        plots.spectrum(roots(plant, law), spectrum, label="learned loop").set_title(
-            "The fitted model's roots"
-        )
-        ts = np.linspace(0, min(6 / design.report.decay_rate, runs[0].ts[-1] - runs[0].ts[0]), 400)
-        start = simulate(plant, ts, plant.x_op + runs[0].xs.std(0), controller=law)
-        plots.responses(start, response).set_title("The learned loop, simulated from an offset")
+        plots.spectrum(closed, spectrum, label="learned loop").set_title("The fitted model's roots")
+        ts, spread = np.linspace(0, min(-6 / closed[0].real, np.ptp(runs[0].ts)), 400), runs[0].xs.std(0)
+        if law.observer is None:
+            start = simulate(plant, ts, plant.x_op + spread, controller=law)
+            plots.responses(start, response).set_title("The learned loop, simulated from an offset")
+        else:
+            step = simulate(plant, ts, plant.x_op, controller=law, setpoint=law.x_op + spread * (np.arange(plant.p) == 0))
+            plots.responses(step, response).set_title("The learned loop, simulated after a set-point step")

@@ -85,7 +85,7 @@ def _cuts(y: np.ndarray, length: int) -> range:
 def prepare(stretches: list[Stretch], dt: float, hold: bool | None, loads: int) -> Samples:
     """`hold` is what the user said of the inputs, of which the last `loads` are measured disturbances."""
     # A signal that jumps from sample to sample has 20 times the power in its fourth differences as in its first.
-    inputs = [one.us.T for one in stretches]
+    inputs = [np.pad(one.us.T, ((0, 0), (3, 0)), "edge") for one in stretches]
     rough = _power(inputs, 4) > 5 * _power(inputs, 1)
     m = len(rough) - loads
     readings = [hold] if hold is not None else [True, False] if rough[:m].any() else [False, True]

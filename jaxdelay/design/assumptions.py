@@ -12,6 +12,8 @@ from ..results import is_traced
 
 # An assumed load lasts this many times longer than the loop takes to answer it.
 _PERSISTENCE = 100
+# The power of the white noise that is assumed everywhere, relative to the sensors' noise.
+_FAINT = 0.01
 
 
 def _resolvent(plant: DelaySystem, omega: Any) -> tuple[Any, Any]:
@@ -52,8 +54,10 @@ def assume(plant: DelaySystem, R: Any, intensity: Any, noise: Any, time: Float[A
     floor = V.diagonal() + xp.minimum(fast, shown)
     clarity = reach / floor[:, None]
     unit = 1 / (clarity.max(0) + ~clarity.any(0))
-    # A trace of noise at the inputs lets the filter see every mode that they can unsettle.
-    W = W + 1e-10 * xp.pad(entry * unit @ entry.T, (0, len(A)))
+    # A filter never corrects a mode that no noise moves, so there is a little at the inputs and on what the
+    # sensors read. Beside the user's own intensity it is only a trace.
+    read = xp.linalg.pinv(plant.output_matrix / floor[:, None] ** 0.5) * omega
+    W = W + (_FAINT if intensity is None else 1e-10) * xp.pad(entry * unit @ entry.T + read @ read.T, (0, len(A)))
     missing = xp.maximum(1 - ((shown + V.diagonal()) / floor - 1)[clarity.argmax(0)], 0) * (intensity is None)
     kept = np.arange(m) if is_traced(missing) and intensity is None else np.flatnonzero(False if is_traced(missing) else missing > 1e-3)
     k = len(kept)

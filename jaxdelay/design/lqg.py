@@ -9,13 +9,13 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
-import scipy.linalg
 from jaxtyping import Array, ArrayLike, Float, Int
 
 from .. import checks
 from ..linear.basis import Kernel
 from ..linear.controller import Controller, Observer, priorities
 from ..linear.design import Design, Iterates, Report
+from ..linear.discrete import continuous_riccati
 from ..linear.lifting import Lifting, lift
 from ..linear.matrix_equations import Square, optimum
 from ..linear.plant import DelaySystem, Disturbance, equilibria, on_host
@@ -140,16 +140,16 @@ def lqg(
 
 
 def _optimum(F: Square, G: Any, W: Square, R: Square) -> tuple[Any, Square, Any]:
-    """`optimum`, or SciPy's solver where nothing is traced: each fit has a shape of its own to compile."""
+    """`optimum`, on the host where nothing is traced: each fit would have a shape of its own to compile."""
     if is_traced(F, G, W, R):
         return optimum(F, G, W, R)
+    improve = np.linalg.solve(R, G.T)
     try:
-        G = G @ (root := np.linalg.inv(np.linalg.cholesky(R)).T)
-        P = scipy.linalg.solve_continuous_are(F, G, (W + W.T) / 2, np.eye(len(R)))
-        poles = np.linalg.eigvals(F - G @ (G.T @ P))
-    except ValueError:
-        return np.zeros(G.T.shape), np.eye(len(F)), np.False_
-    return root @ G.T @ P, P, poles.real.max() < -1e-13 * np.abs(poles).max()
+        with np.errstate(over="raise", invalid="raise"):
+            P = continuous_riccati(F, G @ improve, W)
+    except (np.linalg.LinAlgError, FloatingPointError):
+        return 0 * improve, np.eye(len(F)), np.False_
+    return improve @ P, P, np.True_
 
 
 def _at_rest(lifting: Lifting, x: Float[Any, "n k"], u: Float[Any, "m k"]) -> Float[Any, "d k"]:

@@ -9,8 +9,9 @@ import numpy as np
 from jaxtyping import Bool, Float
 
 from ..data.samples import Samples
-from .model import NONE, Kind, Model, Parameter, StateSpace
+from .model import NONE, Kind, Model, Parameter, StateSpace, modes
 from .predictor import Likelihood
+from .residuals import Whiteness, whiteness
 
 _MOST_STEPS = 40
 
@@ -44,6 +45,13 @@ class Problem(NamedTuple):
         return math.log(self.log.size)
 
 
+@dataclasses.dataclass
+class Budget:
+    """Floating-point operations, which bound a search's time and leave its result the same on any machine."""
+
+    left: float
+
+
 @dataclasses.dataclass(frozen=True)
 class Estimate:
     """A fitted model. `criterion` is Schwarz's, so lower is better."""
@@ -53,13 +61,28 @@ class Estimate:
     information: Float[np.ndarray, "free free"]
     criterion: float
 
+    def __lt__(self, other: "Estimate") -> bool:
+        return self.criterion < other.criterion
+
     @property
     def model(self) -> Model:
         return self.likelihood.model
 
     @functools.cached_property
+    def whiteness(self) -> Whiteness:
+        return whiteness(self.likelihood)
+
+    @functools.cached_property
     def covariance(self) -> Float[np.ndarray, "free free"]:
         return np.linalg.inv(regularised(self.information))
+
+
+def significance(fit: Estimate, j: int) -> float:
+    """The effect of input j in standard errors, by Wald's test with the poles and the delays held."""
+    free = fit.model.free
+    own = [k for k, key in enumerate(free) if key.kind == Kind.INPUT and key.signal == j]
+    theta = np.array([fit.model.values[free[k]] for k in own])
+    return math.sqrt(max(theta @ fit.information[np.ix_(own, own)] @ theta, 0))
 
 
 def regularised(information: Float[np.ndarray, "free free"]) -> Float[np.ndarray, "free free"]:
@@ -84,31 +107,41 @@ def penalty(model: Model, problem: Problem) -> float:
     return problem.price * unknowns + 2 * math.sqrt(2 * skipped)
 
 
-def estimate(model: Model, problem: Problem, bar: float = math.inf, tolerance: float = 0.3) -> Estimate | None:
+def estimate(model: Model, problem: Problem, bar: float = math.inf, tolerance: float = 0.3, budget: Budget | None = None, patience: int = 0) -> Estimate | None:
     """Descend from `model` until a step promises less deviance than `tolerance`.
 
-    The result is None if the model has no predictor, or as soon as its criterion cannot get below `bar`.
+    The result is None if the model has no predictor, or as soon as its criterion cannot get below `bar`,
+    which is judged after `patience` steps. Once
+    the `budget` is overdrawn, it takes only a few steps.
     """
     keys, charge, damping = model.free, penalty(model, problem), 1e-7
+    if not keys:
+        return None
     low, high, stride = _bounds(model, problem)
     theta = np.clip([model.values[key] for key in keys], low, high)
 
     def at(theta: np.ndarray, space: StateSpace | None) -> Likelihood | None:
         values = model.values | dict(zip(keys, theta.tolist(), strict=True))
-        return likelihood_of(dataclasses.replace(model, values=values), problem.log, space)
+        likelihood = likelihood_of(dataclasses.replace(model, values=values), problem.log, space)
+        if budget is not None and likelihood is not None:
+            budget.left -= likelihood.work
+        return likelihood
 
     if (current := at(theta, None)) is None:
         return None
     total, gained = problem.log.size * problem.log.p, math.inf
     for count in range(_MOST_STEPS):
-        gradient, information = current.derivatives()
+        with np.errstate(all="ignore"):
+            gradient, information = current.derivatives()
+        if not information.trace() < 1e100:
+            return None
         box = np.maximum(low - theta, -stride), np.minimum(high - theta, stride)
         step = _step(gradient, information, 0.0, *box)
         promised = -total * math.log(max(1 + step @ (2 * gradient + information @ step) / total, 1e-9))
         # Gauss-Newton promises too little in a curved valley, hence the factor.
-        if current.deviance + charge - 3 * min(promised, 3 * gained) > bar:
+        if count >= patience and current.deviance + charge - 3 * min(promised, 3 * gained) > bar:
             return None
-        if promised < tolerance or gained < tolerance / 3 or count == _MOST_STEPS - 1:
+        if promised < tolerance or gained < tolerance / 3 or count == _MOST_STEPS - 1 or (budget and budget.left < 0 and count > 3):
             break
         while damping < 1e3:
             step = _step(gradient, information, damping, *box)
@@ -121,7 +154,17 @@ def estimate(model: Model, problem: Problem, bar: float = math.inf, tolerance: f
         else:
             break
     found = Estimate(current, gradient, information, current.deviance + charge)
-    return found if found.criterion < bar else None
+    return found if found.criterion < bar and not (bar < math.inf and _rings_by_itself(found)) else None
+
+
+def _rings_by_itself(fit: Estimate) -> bool:
+    """Whether a mode that outlasts the log is out of the inputs' reach. It is then a drift or a hum in disguise.
+
+    Only its free first state makes it show, and no controller could stabilise a plant that had it. Out of reach
+    means that white noise in the inputs would move it by less than a tenth of the outputs' spread.
+    """
+    (poles, residues), log = modes(fit.model), fit.likelihood.log
+    return bool(((poles.real * log.duration > -3) & (residues * log.duration**0.5 < 0.1)).any())
 
 
 def _halving(gradient: np.ndarray, information: np.ndarray, step: np.ndarray, damping: float, box: tuple) -> float:

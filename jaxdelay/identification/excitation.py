@@ -3,8 +3,13 @@
 import numpy as np
 import scipy.fft
 
+from ..data.resampling import Stretch
 from ..data.samples import Samples
 from ..refusals import LearnStatus
+
+MANY = 8
+# The share of an input's power that its sinusoids may leave over.
+_LEFT = 0.005
 
 
 def refusal(log: Samples, m: int) -> LearnStatus:
@@ -39,16 +44,39 @@ def _follows(log: Samples, j: int) -> bool:
     return False
 
 
-def one_sinusoid(log: Samples, m: int) -> bool:
-    """Whether an input is a sinusoid of one frequency, over more than a period, in every run."""
+def are_steps(stretches: list[Stretch], m: int) -> bool:
+    """Whether each input mostly stands still or has two levels, which feedback would not let it."""
+    us = np.vstack([one.held[:, :m] for one in stretches])
+    low, high = us.min(0), us.max(0)
+    still = (np.abs(np.diff(us, axis=0)) <= 1e-9 * (high - low)).mean(0) > 0.5
+    return bool((still | (np.minimum(us - low, high - us) <= 1e-9 * (high - low)).all(0)).all())
 
-    def frequency(u: np.ndarray) -> float:
-        u, length = u - u.mean(), scipy.fft.next_fast_len(8 * len(u), real=True)
-        omega = 2 * np.pi / length * np.abs(scipy.fft.rfft(u * np.hanning(len(u)), length)).argmax()
-        waves = np.vander(np.exp(1j * omega * np.arange(len(u))), 2)
-        basis = np.c_[waves.real, waves[:, 0].imag]
-        left = u - basis @ np.linalg.lstsq(basis, u)[0]
-        return omega if left @ left < 0.03 * (u @ u) and omega * len(u) > 3 * np.pi else np.nan
 
-    found = np.array([[frequency(u) for u in run.u[:m]] for run in log.liveliest(2**14).runs])
-    return bool((np.ptp(found, axis=0) < 0.05 * found[0]).any())
+def sinusoids(log: Samples, m: int) -> int:
+    """How many spectral lines make up the poorest input. More than `MANY` count as that many.
+
+    A sinusoid shows two numbers of a plant: a gain and a phase. The runs count together.
+    """
+    counts = []
+    for j in range(m):
+        lines = [_lines(run.u[j]) for run in log.liveliest(2**14).runs]
+        found = np.sort(np.concatenate(lines))
+        counts.append(MANY if np.isnan(found).any() else 1 + (np.diff(found) > 0.05 * found[1:]).sum())
+    return int(min(*counts, MANY))
+
+
+def _lines(u: np.ndarray) -> list[float]:
+    """The frequencies of the few sinusoids that u consists of, else NaN. The window hides a run's transient."""
+    window, length = np.hanning(len(u)), scipy.fft.next_fast_len(16 * len(u), real=True)
+    left = window * (u - u @ window / window.sum())
+    power = np.sort(np.abs(scipy.fft.rfft(left)) ** 2)
+    if not power[: -6 * MANY].sum() < _LEFT * power.sum():
+        return [np.nan]
+    omegas, total = [], left @ left
+    while len(omegas) < MANY and left @ left > _LEFT * total:
+        omegas.append(2 * np.pi / length * np.abs(scipy.fft.rfft(left * window, length)).argmax())
+        phases = np.outer(np.arange(len(u)), omegas)
+        basis = window[:, None] * np.c_[np.ones(len(u)), np.cos(phases), np.sin(phases)]
+        left = window * u - basis @ np.linalg.lstsq(basis, window * u)[0]
+    # Less than a period and a half is no sinusoid, but a step or a ramp.
+    return omegas if left @ left <= _LEFT * total and min(omegas) * len(u) > 3 * np.pi else [np.nan]

@@ -18,7 +18,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Complex, Float
 
 from ..linear.basis import Legendre
 from ..linear.discrete import Stack
@@ -100,6 +100,11 @@ class Model:
         """Whether the outputs are the states."""
         return self.order == self.p and not any(key.power for key in self.of(Kind.OUTPUT))
 
+    def relative_degree(self, rate: float = np.inf) -> int:
+        """The fewest integrations between an input and its block's signal, counting poles slower than `rate`."""
+        poles = {b: (np.abs(np.roots(self.denominator(b))) < rate).sum() for b in self.blocks}
+        return min((int(poles[key.block]) - key.power for key in self.of(Kind.INPUT)), default=0)
+
     def of(self, *kinds: Kind, block: int | None = None) -> list[Parameter]:
         return [key for key in self.values if key.kind in kinds and block in (None, key.block)]
 
@@ -132,11 +137,16 @@ class Model:
         lively = {model.blocks[b].output for b in driven if b in model.blocks}
         blocks = {b: one for b, one in model.blocks.items() if b in driven or one.output not in lively}
         values = {key: value for key, value in values.items() if key.block == NONE or key.block in blocks}
+        # An output that nothing moves keeps one state, whose pole the log cannot tell.
+        idle = {Parameter(Kind.DENOMINATOR, b) for b in blocks.keys() - driven}
+        blocks |= {key.block: Block(blocks[key.block].output, 1) for key in idle}
+        values = {key: value for key, value in values.items() if key.block == NONE or key.block in driven} | dict.fromkeys(sorted(idle), 1.0)
+        fixed = frozenset(idle | {key for key in model.fixed if key.kind == Kind.DELAY})
         sources = {key.signal for key in values if key.kind == Kind.SIZE}
         in_use = dict.fromkeys((Kind.ENTRY, Kind.RATE, Kind.DAMPING), sources)
         in_use[Kind.DELAY] = {key.delay for key in values}
         values = {key: value for key, value in values.items() if key.signal in in_use.get(key.kind, [key.signal])}
-        return dataclasses.replace(model, blocks=blocks, values=values)
+        return dataclasses.replace(model, blocks=blocks, values=values, fixed=fixed)
 
 
 def side_by_side(rows: list[Model], variances: list[float]) -> Model:
@@ -181,8 +191,9 @@ class Matrices(NamedTuple):
 class StateSpace:
     """From a stack of parameter vectors of one structure to their matrices.
 
-    The states are the blocks', then the shaping filters', then the delay lines'. Without `lines`, a delayed
-    output is a path like a delayed input.
+    The states are the blocks', then the shaping filters', then the delay lines'. A delayed output is a path,
+    like a delayed input. With `lines`, that path carries the measured output, and a delay line adds what the
+    output without noise differs by. The line is only an approximation, but so it acts on a small signal.
     """
 
     def __init__(self, model: Model, lines: bool = True):
@@ -191,7 +202,8 @@ class StateSpace:
         filters = [key.signal for key in model.of(Kind.RATE, Kind.DAMPING)]
         reads = list(dict.fromkeys((key.kind, key.signal, key.delay) for key in model.of(Kind.INPUT, Kind.OUTPUT)))
         delayed = [read for read in reads if read[0] == Kind.OUTPUT and read[2] != NONE]
-        self.paths = [read for read in reads if read[0] == Kind.INPUT] + ([] if lines else delayed)
+        self.paths = [read for read in reads if read[0] == Kind.INPUT] + delayed
+        self.paths += list(dict.fromkeys((kind, signal, NONE) for kind, signal, _ in delayed if lines))
         sizes = {("block", b): block.order for b, block in model.blocks.items()}
         sizes |= {("filter", s): filters.count(s) for s in sources}
         sizes |= {("line", read): model.line for read in delayed if lines}  # type: ignore[misc]
@@ -208,9 +220,16 @@ class StateSpace:
             first = at["block", b]
             patterns[-1, d + output, first] = 1
             patterns[-1, first : first + order - 1, first + 1 : first + order] = np.eye(order - 1)
+        def line(read: tuple) -> np.ndarray:
+            """The rows over all columns that give the flow of this read's delay line, and then its outflow."""
+            rows, table = np.zeros((model.line + 1, patterns.shape[2])), _line(model.line)
+            rows[:, d + read[1]], rows[:, at["line", read] + np.arange(model.line)] = table[:, 0], table[:, 1:]
+            rows[:, d + p + self.paths.index((*read[:2], NONE))] = -table[:, 0]
+            return rows
+
         for read in delayed if lines else []:
-            line = np.r_[d + read[1], at["line", read] + np.arange(model.line)]
-            patterns[index[Parameter(Kind.DELAY, signal=read[2])], line[1:, None], line] = _line(model.line)[0]
+            flow = patterns[index[Parameter(Kind.DELAY, signal=read[2])]]
+            flow[at["line", read] + np.arange(model.line)] = line(read)[:-1]
         for (kind, b, signal, power, delay), pattern in zip(keys, patterns, strict=False):
             row = d + power
             if b != NONE:
@@ -218,13 +237,11 @@ class StateSpace:
                 row = d + output if power == order else at["block", b] + order - 1 - power
             if kind == Kind.DENOMINATOR:
                 pattern[row, at["block", b]] = -1
-            elif (kind, signal, delay) in self.paths:
-                pattern[row, d + p + self.paths.index((kind, signal, delay))] = 1
-            elif (kind, signal, delay) in delayed:
-                line = np.r_[d + signal, at["line", (kind, signal, delay)] + np.arange(model.line)]
-                pattern[row, line] = _line(model.line)[1]
-            elif kind == Kind.OUTPUT:
+            elif kind == Kind.OUTPUT and delay == NONE:
                 pattern[row, d + signal] = 1
+            elif (read := (kind, signal, delay)) in self.paths:
+                pattern[row] = line(read)[-1] if lines and read in delayed else 0
+                pattern[row, d + p + self.paths.index(read)] = 1
             elif kind not in (Kind.DELAY, Kind.SENSOR):
                 first, order = at["filter", signal], sizes["filter", signal]
                 last, white = first + order - 1, self.columns[1] + sources.index(signal)
@@ -268,7 +285,17 @@ class StateSpace:
 
 
 @functools.cache
-def _line(size: int) -> tuple[np.ndarray, np.ndarray]:
+def _line(size: int) -> Float[np.ndarray, "size+1 1+size"]:
     """A unit delay by the Legendre tau method: the rows over [inflow, states] of its flow and its outflow."""
-    flow, reads = transport(Legendre(np.ones(1), size), np.ones(1))
-    return np.asarray(flow), np.asarray(reads[0])
+    return np.vstack(transport(Legendre(np.ones(1), size), np.ones(1)))
+
+
+def modes(model: Model) -> tuple[Complex[np.ndarray, " n"], Float[np.ndarray, " n"]]:
+    """The plant's poles, and the sizes of their residues from the inputs to the outputs."""
+    space = StateSpace(model)
+    A, B, _, C, _, _ = space(np.array([list(model.values.values())]))
+    own = np.r_[: space.n, space.n + len(model.of(Kind.RATE, Kind.DAMPING)) : space.d]
+    poles, vectors = np.linalg.eig(A[0][np.ix_(own, own)])
+    inputs = B[0][own][:, [kind == Kind.INPUT for kind, _, _ in space.paths]]
+    reach = np.linalg.solve(vectors + 1e-14 * np.eye(len(poles)), inputs)
+    return poles, np.linalg.norm(reach, axis=1) * np.linalg.norm(C[0][:, own] @ vectors, axis=0)

@@ -4,6 +4,7 @@ Each comes with a name, so that a search need not try it twice. Wald's and Rao's
 only propose. The information criterion decides.
 """
 
+import dataclasses
 import itertools
 import math
 from collections.abc import Hashable, Iterator
@@ -16,7 +17,7 @@ from .model import NONE, WITH_INPUT, Kind, Model, Parameter
 
 Proposals = Iterator[tuple[Hashable, Model]]
 
-MOST_LINE = 48
+MOST_LINE = 32
 MOST_FILTER_STATES = 4  # for each output
 # Wald's statistic can overstate what a parameter is worth, where the likelihood is far from quadratic.
 _DOUBT = 6
@@ -59,11 +60,11 @@ def unconnected(fit: Estimate, problem: Problem) -> Proposals:
             yield ("unconnected", path), model.edited(without=terms)
 
 
-def stepwise(fit: Estimate, problem: Problem) -> Proposals:
+def stepwise(fit: Estimate, problem: Problem, add: bool = True) -> Proposals:
     """Stepwise regression on the linearised errors: terms enter by Rao's test, and leave by Wald's."""
     model = fit.model
-    absent = _absent_terms(model)
-    wider = likelihood_of(model.edited(dict.fromkeys(absent, 0.0)), problem.log) if absent else None
+    absent = _absent_terms(model) if add else []
+    wider = likelihood_of(_with_zeros(model, absent), problem.log) if absent else None
     keys = model.free if wider is None else wider.model.free
     gradient, information = (fit.gradient, fit.information) if wider is None else wider.derivatives()
     information, theta = regularised(information), np.array([model.values.get(key, 0.0) for key in keys])
@@ -72,8 +73,8 @@ def stepwise(fit: Estimate, problem: Problem) -> Proposals:
     signals = [key.signal if key.kind == Kind.INPUT else None for key in keys]
     inputs = np.array([-1 if signal is None else signals.index(signal) for signal in signals])
     # A parameter that a bound holds must not promise the gain of crossing it.
-    gradient = gradient.copy()
-    gradient[: len(model.free)] *= ~at_a_bound(model, problem)
+    bound = set(itertools.compress(model.free, at_a_bound(model, problem)))
+    gradient = gradient * [key not in bound for key in keys]
     while True:
         covariance = np.linalg.inv(information[inside][:, inside])
         step = -theta * ~inside
@@ -107,6 +108,10 @@ def stepwise(fit: Estimate, problem: Problem) -> Proposals:
     yield from itertools.starmap(changed, itertools.pairwise(sequence))
 
 
+def _with_zeros(model: Model, keys: list[Parameter]) -> Model:
+    return dataclasses.replace(model, values=model.values | dict.fromkeys(keys, 0.0))
+
+
 def _absent_terms(model: Model) -> list[Parameter]:
     """The coefficients that the model could have with its present states and delays."""
     shared = len(model.blocks) == model.p
@@ -132,7 +137,7 @@ def richer(fit: Estimate, problem: Problem) -> Proposals:
     model, step = fit.model, problem.log.step
     for size in model.of(Kind.SIZE):
         rate, damping = (Parameter(kind, signal=size.signal) for kind in (Kind.RATE, Kind.DAMPING))
-        if rate not in model.values and len(model.of(Kind.RATE, Kind.DAMPING)) < MOST_FILTER_STATES * model.p:
+        if rate not in model.values and _has_room(model, 1):
             yield ("coloured", size), edits.with_disturbance_moved(model, size, size, 1.0)
         elif rate in model.values and damping not in model.values:
             output = size.power if size.block == NONE else model.blocks[size.block].output
@@ -158,17 +163,33 @@ def richer(fit: Estimate, problem: Problem) -> Proposals:
 
 
 def noisier(fit: Estimate, problem: Problem, outputs: list[int]) -> Proposals:
-    """With one more disturbance on one of `outputs`: slow or fast, through the plant or at the sensor."""
+    """With a finer delay line, or one more disturbance on one of `outputs`: slow, fast or periodic."""
     model, step = fit.model, problem.log.step
+    if model.line < MOST_LINE and any(key.delay != NONE for key in model.of(Kind.OUTPUT)):
+        yield ("line", model.line), model.edited(line=min(2 * model.line, MOST_LINE))
     count, add = len(model.of(Kind.SIZE)), edits.with_disturbance
-    for i in outputs if len(model.of(Kind.RATE, Kind.DAMPING)) + 2 <= MOST_FILTER_STATES * model.p else ():
+    for i in outputs if _has_room(model, 1) else ():
         for place in _places(model, i):
             yield ("slow", place, count), add(model, step, place, at=0.1, rate=0.03)
             rate = 0.0 if place.block != NONE else 0.3 / step
             yield ("fast", place, count), add(model, step, place, at=min(3, 1 / step), rate=rate)
+    yield from humming(fit, problem, outputs)
+
+
+def humming(fit: Estimate, problem: Problem, outputs: list[int]) -> Proposals:
+    """With a periodic disturbance where an output's errors have a peak, by Fisher's test at the level of 1%."""
+    model, step = fit.model, problem.log.step
+    for i in outputs if _has_room(model, 2) else ():
         errors = max((errors[i] for _, errors in fit.likelihood.errors()), key=len)
-        peak = 2 * np.pi * (1 + np.abs(np.fft.rfft(errors)[1:]).argmax()) / len(errors) / step
-        yield ("periodic", i, count), add(model, step, place, at=peak, rate=peak, damping=peak / 5)
+        power = np.abs(np.fft.rfft(errors, 4 * len(errors))[4:]) ** 2
+        if power.max() > power.mean() * math.log(100 * len(errors)):
+            peak = np.pi / 2 * (4 + power.argmax()) / len(errors) / step
+            edited = edits.with_disturbance(model, step, Parameter(Kind.SIZE, power=i), at=peak, rate=peak, damping=peak / 20)
+            yield ("periodic", i, len(model.of(Kind.SIZE))), edited
+
+
+def _has_room(model: Model, states: int) -> bool:
+    return len(model.of(Kind.RATE, Kind.DAMPING)) + states <= MOST_FILTER_STATES * model.p
 
 
 def _places(model: Model, output: int) -> list[Parameter]:
@@ -177,16 +198,19 @@ def _places(model: Model, output: int) -> list[Parameter]:
     return [*blocks, Parameter(Kind.SIZE, power=output)]
 
 
-def other_readings(fit: Estimate, problem: Problem) -> Proposals:
-    """With a finer delay line, or the other assumption on the runs' past or on the inputs between samples."""
+def other_pasts(fit: Estimate, problem: Problem) -> Proposals:
+    """With the other assumption on how the runs start."""
     model, log = fit.model, problem.log
-    if model.line < MOST_LINE and any(key.delay != NONE for key in model.of(Kind.OUTPUT)):
-        yield ("line", model.line), model.edited(line=min(3 * model.line // 2, MOST_LINE))
     skip = unknown_past(model, problem)
     if model.skip is not None:
         yield "at rest", model.edited(skip=None)
     elif any(np.ptp(run.u[:, 2:], axis=1).any() for run in log.runs):
         yield "moving", model.edited(skip=skip)
+
+
+def other_readings(fit: Estimate, problem: Problem) -> Proposals:
+    """With the other assumption on the inputs between samples."""
+    model, log = fit.model, problem.log
     # Behind a delay, the other reading of a rough input is only half a sample of delay.
     prompt = any(model.delay(key.delay) < log.step for key in model.of(Kind.INPUT))
     for hold in log.holds if prompt or not log.holds[0][0] else ():

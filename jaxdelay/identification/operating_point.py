@@ -30,7 +30,7 @@ class OperatingPoint(NamedTuple):
 def _steady_gains(predictor: Predictor, log: Samples) -> Float[np.ndarray, "p channels"]:
     """From constant outputs and inputs to the predictor's errors."""
     gains = np.eye(log.p, predictor.G.shape[2]) - predictor.C[0] @ predictor.steady[0]
-    return gains @ np.eye(len(log.mean))[[*range(log.p), *(log.p + j for j, _ in predictor.taps)]]
+    return gains @ np.eye(len(log.mean))[predictor.channels]
 
 
 def _equilibria(likelihood: Likelihood) -> tuple[Float[np.ndarray, "p channels"], Float[np.ndarray, " p"]]:

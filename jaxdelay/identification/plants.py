@@ -110,6 +110,7 @@ def as_model(plant: DelaySystem, log: Samples, hold: bool, disturbed: bool) -> M
     """
     n, T = plant.n, log.time_unit
     values = {Parameter(Kind.SIZE, i, i): math.log(log.step) / 2 - 1 for i in range(n)}
+    values |= {Parameter(Kind.ENTRY, i, k): 0.0 for i in range(n * disturbed) for k in range(i)}
     values |= {Parameter(Kind.SENSOR, signal=i): 0.0 for i in range(1, n)}
     values |= {Parameter(Kind.DELAY, signal=k): tau / T for k, tau in enumerate(plant.tau)}
     tables = np.concatenate([np.hstack([plant.A, plant.B])[None], np.dstack([plant.Ad, plant.Bd])])
@@ -120,6 +121,6 @@ def as_model(plant: DelaySystem, log: Samples, hold: bool, disturbed: bool) -> M
             key, value = Parameter(Kind.DENOMINATOR, i), -value
         if value:
             values[key] = values.get(key, 0.0) + value
-    holds = log.holds[0] if log.factor > 1 or disturbed else (hold,) * log.m
+    holds = (hold or disturbed or log.factor > 1,) * log.m
     skip, line = math.ceil(1.25 * plant.tau.max() / T / log.step) + 3, line_size(plant.tau.max() / T)
     return Model({i: Block(i, 1) for i in range(n)}, values, holds, skip, line).edited()

@@ -25,22 +25,21 @@ _CUBIC = np.linalg.inv(np.vander([0.0, -1.0, -2.0, -3.0]))
 class Predictor(NamedTuple):
     """A stack of s[k+1] = F s[k] + G z[k], whose errors y - C s have the covariance S.
 
-    z holds the outputs, and then each input `taps[j][0]` as it was `taps[j][1]` samples ago.
+    z[j] is the channel `channels[j]` of [y, u] as it was `ages[j]` samples ago. The present outputs come first.
     """
 
     F: Stack
     G: Stack
     C: Stack
     S: Stack
-    taps: list[tuple[int, int]]
+    channels: list[int]
+    ages: list[int]
 
-    def signals(self, run: Run, past: Float[np.ndarray, " m"] | None = None) -> Float[np.ndarray, "channels samples"]:
-        """z. Before the run the inputs are at their first values, unless their `past` is given."""
-        (p, samples), past = run.y.shape, run.u[:, 0] if past is None else past
-        z = np.empty((p + len(self.taps), samples))
-        z[:p] = run.y
-        for row, (j, age) in zip(z[p:], self.taps, strict=True):
-            row[:age], row[age:] = past[j], run.u[j, : max(samples - age, 0)]
+    def signals(self, run: Run, past: np.ndarray | None = None) -> Float[np.ndarray, "taps samples"]:
+        """z. Before the run each channel is at its first value, unless their `past` is given."""
+        rows, z = [*run.y, *run.u], np.empty((len(self.ages), run.y.shape[1]))
+        for row, j, age in zip(z, self.channels, self.ages, strict=True):
+            row[:age], row[age:] = rows[j][0] if past is None else past[j], rows[j][: max(len(row) - age, 0)]
         return z
 
     @property
@@ -58,7 +57,7 @@ class Predictor(NamedTuple):
 def predictor(model: Model, space: StateSpace, matrices: Matrices, log: Samples) -> Predictor:
     """The first member decides the whole samples in each delay, so that the stack has one set of taps."""
     A, B, E, C, sensors, delays = matrices
-    held = np.array([model.hold[j] for _, j, _ in space.paths], bool)
+    held = np.array([kind == Kind.INPUT and model.hold[j] for kind, j, _ in space.paths], bool)
     lags = delays / log.step
     # A smooth input is the cubic through the four nearest samples. Later ones than the present would let the
     # predictor read an output's next value off the feedback.
@@ -67,15 +66,16 @@ def predictor(model: Model, space: StateSpace, matrices: Matrices, log: Samples)
     # A trace of noise on every state, too faint for the log to show, keeps the predictor strictly stable.
     W = W + 0.1 / log.size**2 * np.eye(space.d)
     K, S = kalman(Phi, C, W, sensors[:, None] * np.eye(log.p))
-    columns, taps = [K], []
-    for k, (_, j, _) in enumerate(space.paths):
-        parts = np.stack([late[:, k, :, k], whole[:, :, k] - late[:, k, :, k]], -1)
+    columns, channels, taps = [K], list(range(log.p)), [0] * log.p
+    for k, (kind, j, _) in enumerate(space.paths):
+        parts = np.stack([late[..., k], whole[..., k] - late[..., k]], -1)
         if not held[k]:
             nodes = _GAUSS[::-1] + ages[k] - lags[:, k, None]
             parts = parts @ (_HALVES[::-1, ::-1] @ nodes[..., None] ** np.arange(3, -1, -1) @ _CUBIC)
         columns.append(parts)
-        taps += [(j, ages[k] + i) for i in range(parts.shape[-1])]
-    return Predictor(Phi - K @ C, np.concatenate(columns, -1), C, S, taps)
+        channels += [j + log.p * (kind == Kind.INPUT)] * parts.shape[-1]
+        taps += range(ages[k], ages[k] + parts.shape[-1])
+    return Predictor(Phi - K @ C, np.concatenate(columns, -1), C, S, channels, taps)
 
 
 class _Projected(NamedTuple):
@@ -104,7 +104,8 @@ class Likelihood:
         self.stack = stack = np.tile(theta, (1 + len(free), 1))
         stack[np.arange(1, len(stack)), free] += self.steps
         with np.errstate(over="raise", invalid="raise", divide="raise"):
-            self.predictor = F, G, C, _, _ = predictor(model, self.space, self.space(stack), log)
+            self.predictor = predictor(model, self.space, self.space(stack), log)
+            F, G, C = self.predictor[:3]
             self.whitening = W = self.predictor.whitening if log.p > 1 else np.ones((len(F), 1, 1))
             self.filter = Filter(F, G, -W @ C, W @ np.eye(log.p, G.shape[2]))
             self.first, self.offset = self._nuisance()
@@ -117,13 +118,19 @@ class Likelihood:
         self.deviance = log.size * log.p * math.log(self.variance)
 
     @property
+    def work(self) -> float:
+        """About how many floating-point operations it took, with its derivatives."""
+        stack, d, taps = self.predictor.G.shape
+        return stack * (200 * d**3 + 2 * self.count * (self.filter.length * taps + 2 * d + stack))
+
+    @property
     def sensor_variance(self) -> float:
         """The variance of the first output's noise, which all of the model's variances are relative to."""
         return self.variance / np.linalg.det(self.predictor.S[0]) ** (1 / self.log.p)
 
     def _nuisance(self) -> tuple[Stack, Stack]:
         """How a run's own unknowns enter: through the predictor's first state, and as a constant error."""
-        _, G, C, _, _ = self.predictor
+        _, G, C = self.predictor[:3]
         (stack, d, _), p = G.shape, self.log.p
         if self.model.origin:
             free = 0 if self.model.skip is None else d
@@ -131,15 +138,14 @@ class Likelihood:
         if self.model.skip is not None:
             return np.broadcast_to(np.eye(d, d + p), (stack, d, d + p)), np.eye(p, d + p, d)[None]
         # At rest, the only unknowns are the outputs' levels.
-        steady = self.predictor.steady[..., :p]
+        steady = self.predictor.steady @ np.equal.outer(self.predictor.channels, range(p))
         return -steady, self.whitening @ (np.eye(p) - C @ steady)
 
     def signals(self, run: Run) -> Float[np.ndarray, "channels samples"]:
         """The predictor's signals, as deviations from the origin or else from the run's first values."""
-        log, p = self.log, self.log.p
-        level = -log.mean / log.scale if self.model.origin else np.concatenate([run.y[:, 0], run.u[:, 0]])
-        z = self.predictor.signals(run, level[p:] if self.model.skip is None else None)
-        z -= level[[*range(p), *(p + j for j, _ in self.predictor.taps)], None]
+        level = -self.log.mean / self.log.scale if self.model.origin else np.append(run.y[:, 0], run.u[:, 0])
+        z = self.predictor.signals(run, level if self.model.skip is None else None)
+        z -= level[self.predictor.channels, None]
         return z
 
     def _project(self, run: Run) -> _Projected:
@@ -172,21 +178,21 @@ class Likelihood:
 
     def gradient_in_data(self) -> list[Run]:
         """The deviance's derivative in each sample of the log, by the adjoint filter."""
-        (F, G, C, _, taps), W, p = self.predictor, self.whitening[:1], self.log.p
+        (F, G, C, _, channels, ages), W, p = self.predictor, self.whitening[:1], self.log.p
         adjoint = Filter(F[:1].mT, -(W @ C[:1]).mT, G[:1].mT, np.eye(G.shape[2], p) @ W.mT)
         scale = 2 * self.log.size * p / (self.variance * (self.count - self.eliminated))
-        gradients = {id(run): Run(0 * run.y, 0 * run.u) for run in self.log.runs}
+        gradients = {id(run): np.zeros((p + self.log.m, run.y.shape[1])) for run in self.log.runs}
+        known = self.model.skip is None
         for run, errors in self.errors():
-            (y, u), samples = gradients[id(run)], run.y.shape[1]
+            table, samples = gradients[id(run)], run.y.shape[1]
             z = adjoint(in_blocks(scale * errors[:, ::-1], adjoint.length), 0.0)[0, :, errors.shape[1] - 1 :: -1]
-            times = np.arange(samples - errors.shape[1], samples)
-            y[:, times] = z[:p]
-            for row, (j, age) in zip(z[p:], taps, strict=True):
-                # A known past is the origin, or else it is the first value, which the whole run is measured from.
-                known = self.model.skip is None
-                u[j] += np.bincount(np.maximum(times - age, 0), row * ((times >= age) | (not known or not self.model.origin)), samples)
-                u[j, 0] -= row.sum() * (known and not self.model.origin)
-        return list(gradients.values())
+            for row, j, age in zip(z, channels, ages, strict=True):
+                times = np.arange(samples - len(row), samples) - age
+                # A known past is the origin, or else the first value, which the whole run is measured from.
+                read = (times >= 0) | (not (known and self.model.origin))
+                table[j] += np.bincount(np.maximum(times, 0), row * read, samples)
+                table[j, 0] -= row.sum() * (known and not self.model.origin)
+        return [Run(table[:p], table[p:]) for table in gradients.values()]
 
     def derivatives(self) -> tuple[Float[np.ndarray, " free"], Float[np.ndarray, "free free"]]:
         """Half the deviance's gradient, and Fisher's information."""

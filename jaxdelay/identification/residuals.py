@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 import scipy.special
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 
 from ..data.lags import lag_edges, past_means
 from .predictor import Likelihood
@@ -19,14 +19,20 @@ class Whiteness(NamedTuple):
     p_value: Float[np.ndarray, " p"]
     share: Float[np.ndarray, " p"]
 
+    @property
+    def rejected(self) -> Bool[np.ndarray, " p"]:
+        """At the level of 1% for all outputs together."""
+        return self.p_value < 0.01 / len(self.p_value)
 
-def whiteness(likelihood: Likelihood) -> Whiteness:
+
+def whiteness(likelihood: Likelihood, inputs: bool = True) -> Whiteness:
+    """Without `inputs`, only the errors' own past is tried."""
     log, count = likelihood.log, likelihood.count // likelihood.log.p
     edges = lag_edges(round(log.duration / log.step / 12), 4)
     edges = edges[: max(count // (4 * (log.p + log.m)), 2)]
     gram = 0.0
     for run, errors in likelihood.errors():
-        past = past_means(errors, edges), past_means(run.u, edges)[:, -errors.shape[1] :]
+        past = past_means(errors, edges), past_means(run.u[: inputs * log.m], edges)[:, -errors.shape[1] :]
         rows = np.vstack([*past, errors])
         rows -= rows.mean(1, keepdims=True)
         gram = gram + rows @ rows.T

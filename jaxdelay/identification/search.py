@@ -1,22 +1,24 @@
 """The choice of a structure within one family: first guesses from regressions, then a descent of Schwarz's criterion."""
 
+import itertools
 import math
 from collections.abc import Hashable, Iterable, Iterator
 
 import numpy as np
 
 from . import neighbours
-from .estimation import Estimate, Problem, estimate
+from .estimation import Budget, Estimate, Problem, estimate
 from .model import Kind, Model
 from .neighbours import Proposals
-from .residuals import whiteness
 from .starts import Equation, Regressions, Term, as_model
 
-# The level at which a test of the residuals sends the search after a larger model.
-_LEVEL = 0.01
 _MOST_CHANGES = 60
 # A larger model must have positive evidence for it, in the sense of Kass and Raftery, who put that at 2 to 6.
 _POSITIVE = 4
+# After this many floating-point operations, some seconds' worth, a search only tries to simplify.
+WORK = 1e11
+# A fresh regression starts far from its optimum, so it gets this many steps before it is judged.
+_PATIENCE = 6
 import os
 
 DEBUG = os.environ.get("DBG")
@@ -25,14 +27,17 @@ DEBUG = os.environ.get("DBG")
 class Search:
     """The search in one family of models: a block for each input if `separate`, else one for each output."""
 
-    def __init__(self, problem: Problem, separate: bool):
+    def __init__(self, problem: Problem, separate: bool, work: float = WORK):
         self.problem, self.log, self.separate = problem, problem.log, separate
         self.regressions = _regressions(problem)
+        self.work, self.budget = work, Budget(work)
         self.restarted: set[tuple[int, ...]] = set()
 
-    def best(self, models: Iterable[Model], fit: Estimate | None = None) -> Estimate | None:
+    def best(self, models: Iterable[Model], fit: Estimate | None = None, patience: int = 0) -> Estimate | None:
         for model in models:
-            rival = estimate(model, self.problem, fit.criterion if fit else math.inf)
+            if fit and self.budget.left < -self.work / 2:
+                break
+            rival = estimate(model, self.problem, fit.criterion if fit else math.inf, budget=self.budget, patience=patience)
             if DEBUG: print("   start", model.blocks, model.skip, len(model.free), rival and round(rival.criterion))
             fit = rival or fit
         return fit
@@ -50,9 +55,11 @@ class Search:
         slow = [(one, [one.scanned(each._replace(rate=one.rates[0], drift=False)) for each in plain]) for one, plain in starts]
         if fit is None or self.unexplained(fit) or not self.regressions[0].skip:
             fit = self.best(self.models(*slow, at_sensor=True, like=fit), fit)
+        if fit is not None:
+            fit = self.best((model for _, model in neighbours.humming(fit, self.problem, self.unexplained(fit))), fit, _PATIENCE)
         if not self.separate and (fit is None or self.unexplained(fit)):
             starts = [(one, delayed) for one, plain in starts for delayed in self.state_delayed(one, plain)]
-            fit = self.best(self.models(*starts, like=fit), fit)
+            fit = self.best(self.models(*starts, like=fit), fit, _PATIENCE)
         return fit
 
     def equations(self, regressions: Regressions, orders: list[int], zeros: int = 0) -> list[Equation]:
@@ -70,12 +77,15 @@ class Search:
         for degree in range(max(one.order for one in plain)):
             past = tuple(Term(Kind.OUTPUT, k, min(degree, one.order - 1)) for k, one in enumerate(plain))
             lags = regressions.state_lags(plain, past) | lags
-        tried: list[int] = []
+        # A user's bound may well be the delay itself.
+        named = [self.problem.longest] if self.problem.given is None else self.problem.given
+        tried = [round(delay / self.log.step) for delay in named if 3 <= delay / self.log.step < regressions.most]
         for lag in sorted(lags, key=lags.__getitem__, reverse=True):
-            if lags[lag] > 5 * self.problem.price and len(tried) < 2 and all(abs(lag - one) > 0.3 / self.log.step for one in tried):
+            if lags[lag] > 5 * self.problem.price and len(tried) < 3 and all(abs(lag - one) > 0.3 / self.log.step for one in tried):
                 tried.append(lag)
-                terms = tuple(term._replace(lag=lag) for term in past)
-                yield [regressions.best_filter(one._replace(terms=one.terms + terms)) for one in plain]
+        for lag in tried:
+            terms = tuple(term._replace(lag=lag) for term in past)
+            yield [regressions.best_filter(one._replace(terms=one.terms + terms)) for one in plain]
 
     def models(self, *starts: tuple[Regressions, list[Equation]], at_sensor: bool = False, like: Estimate | None = None) -> list[Model]:
         """Those that do not start at rest leave out the same samples, so that their likelihoods compare."""
@@ -89,14 +99,14 @@ class Search:
 
     def unexplained(self, fit: Estimate) -> list[int]:
         """The outputs whose errors the past still predicts."""
-        return np.flatnonzero(whiteness(fit.likelihood).p_value < _LEVEL / self.log.p).tolist()
+        return np.flatnonzero(fit.whiteness.rejected).tolist()
 
     def afresh(self, fit: Estimate, outputs: list[int]) -> Proposals:
         """Regressions of higher order, which can find a resonance or a delay that is far from the fit's."""
         blocks, model, most = fit.model.blocks.values(), fit.model, self.problem.most_order
         orders = [max(block.order for block in blocks if block.output == i) for i in range(self.log.p)]
         regressions = self.regressions[0 if model.skip is not None else -1]
-        for more, zeros in (1, 1), (2, 0), (1, most), (2, most), (0, most):
+        for more, zeros in (1, most), (2, 0), (2, most), (1, 1), (0, most):
             higher = [order + more * (i in outputs) for i, order in enumerate(orders)]
             name = (*higher, min(zeros, max(higher) - 1))
             if max(higher) <= most and name not in self.restarted:
@@ -104,30 +114,53 @@ class Search:
                 (start,) = self.models((regressions, self.equations(regressions, higher, zeros)))
                 yield name, start.edited(skip=model.skip, hold=model.hold)
 
-    def proposals(self, fit: Estimate, fresh: bool) -> Proposals:
+    def nearby(self, fit: Estimate) -> Proposals:
+        yield from neighbours.other_pasts(fit, self.problem)
         yield from neighbours.other_readings(fit, self.problem)
         yield from neighbours.simpler(fit, self.problem)
-        yield from neighbours.stepwise(fit, self.problem)
+        yield from neighbours.stepwise(fit, self.problem, add=self.budget.left > 0)
         yield from neighbours.richer(fit, self.problem)
-        if outputs := self.unexplained(fit):
-            yield from self.afresh(fit, outputs) if fresh else ()
+
+    def larger(self, fit: Estimate, fresh: bool) -> Proposals:
+        """What may account for errors that are not white: more of the plant, or more disturbances."""
+        outputs, model = self.unexplained(fit), fit.model
+        # A model with all the zeros it can have may be imitating a larger one. Its disturbance then takes up
+        # the difference, and leaves white errors.
+        if fresh and (outputs or (model.relative_degree() == 1 and any(key.power for key in model.of(Kind.INPUT)))):
+            yield from self.afresh(fit, outputs or list(range(self.log.p)))
+        if outputs:
             yield from neighbours.noisier(fit, self.problem, outputs)
-        yield from neighbours.unconnected(fit, self.problem)
+
+    def better(self, fit: Estimate, proposals: Proposals, tried: set[Hashable], order: int | None) -> Iterator[Estimate]:
+        """The fits of those proposals that beat `fit` and each one before them."""
+        best = fit.criterion - 1
+        for name, model in proposals:
+            more = len(model.free) - len(fit.model.free)
+            if self.budget.left < -self.work:
+                return
+            if name not in tried and order in (None, model.order) and (more < 0 or self.budget.left > 0):
+                tried.add(name)
+                bar, patience = min(best, fit.criterion - _POSITIVE * (more > 0)), _PATIENCE * (name in self.restarted)
+                rival = estimate(model, self.problem, bar, budget=self.budget, patience=patience)
+                if DEBUG: print("   ", str(name).replace("Parameter", "").replace("kind=", ""), round(fit.criterion), rival and round(rival.criterion))
+                if rival:
+                    best = rival.criterion
+                    yield rival
 
     def descend(self, fit: Estimate, *, order: int | None = None, fresh: bool = True) -> Estimate:
-        """Take the first neighbour that is better, until none is. `order` keeps the number of states."""
+        """Go to a better neighbour until there is none. `order` keeps the number of states.
+
+        Of the near ones the first will do. The larger ones compete, since a resonance of the plant and a hum
+        can each pass for the other.
+        """
         tried: set[Hashable] = set()
         since = fit.criterion
         for _ in range(_MOST_CHANGES):
             fit = self.recut(fit)
-            rival = None
-            for name, model in self.proposals(fit, fresh):
-                if name not in tried and order in (None, model.order):
-                    tried.add(name)
-                    rival = estimate(model, self.problem, fit.criterion - (_POSITIVE if len(model.free) > len(fit.model.free) else 1))
-                    if DEBUG: print("   ", str(name).replace("Parameter", "").replace("kind=", ""), round(fit.criterion), rival and round(rival.criterion))
-                    if rival:
-                        break
+            rival = next(self.better(fit, self.nearby(fit), tried, order), None)
+            if rival is None and self.budget.left > 0:
+                rival = min(self.better(fit, self.larger(fit, fresh), tried, order), default=None)
+            rival = rival or next(self.better(fit, neighbours.unconnected(fit, self.problem), tried, order), None)
             if rival is None and since - fit.criterion < 3 * self.problem.price:
                 break
             # What failed beside a much worse model may succeed beside this one.
@@ -135,6 +168,15 @@ class Search:
                 tried, since = set(), (rival or fit).criterion
             fit = rival or fit
         return fit
+
+    def tidied(self, fit: Estimate) -> Estimate:
+        """Without the terms and delays that the last changes made idle."""
+        self.budget.left = self.work / 8
+        while True:
+            near = itertools.chain(neighbours.stepwise(fit, self.problem, add=False), neighbours.other_readings(fit, self.problem))
+            if (rival := next(self.better(fit, near, set(), fit.model.order), None)) is None:
+                return fit
+            fit = rival
 
     def resized(self, fit: Estimate | None, order: int) -> Estimate | None:
         """The best model with this many states that a pole at a time leads to."""
@@ -164,7 +206,7 @@ class Search:
 def _regressions(problem: Problem) -> list[Regressions]:
     """For runs that start on the move, at rest, or both where the inputs change mostly at the start."""
     log = problem.log
-    most = math.ceil(problem.longest / log.step)
+    most = math.ceil(min(problem.ceiling, log.duration / 2) / log.step)
     skip = max(min(most, round(np.median([run.y.shape[1] for run in log.runs]) / 5)), 1)
     early, late = (sum((np.diff(run.u[:, part]) ** 2).sum(1) for run in log.runs) for part in np.s_[: skip + 1, skip:])
     moving = [Regressions(log, skip, skip, problem.undelayed)] if (late > 1e-6 * early).all() else []

@@ -9,9 +9,9 @@ import threadpoolctl
 from ..data.samples import Samples
 from . import edits
 from .estimation import Estimate, Problem, estimate
-from .model import Kind, Model, side_by_side
-from .neighbours import about_the_origin
-from .search import Search
+from .model import NONE, Kind, Model, side_by_side
+from .neighbours import about_the_origin, unknown_past
+from .search import WORK, Search
 
 # The structure is chosen on at most this many samples, and its parameters are fitted on this many.
 _SEARCHED, MOST_SAMPLES = 2**15, 2**20
@@ -23,32 +23,50 @@ def one_thread() -> object:
     return _threads().limit(limits=1, user_api="blas")
 
 
-def select(problem: Problem, start: Estimate | None = None) -> Estimate | None:
-    """The model with the best criterion. `start` is a fit with shared states that is worth going on from."""
+def select(problem: Problem, start: Model | None = None) -> Estimate | None:
+    """The model with the best criterion. `start` is one with shared states that is worth going on from."""
     whole = problem._replace(log=problem.log.liveliest(MOST_SAMPLES))
     problem = problem._replace(log=problem.log.liveliest(_SEARCHED))
-    shared = Search(problem, separate=False)
-    fit = shared.best([start.model] if start else [], shared.first())
-    matrix, white = None, fit is not None and not shared.unexplained(fit)
-    if problem.log.p * problem.log.m > 1 and not (white and fit.model.line):
-        # No element is of higher order than a model that explains the whole log.
-        matrix = _transfer_matrix(problem._replace(most_order=fit.model.order + 1) if white and not problem.order else problem)
-    if fit is not None and (matrix is None or white or shared.unexplained(matrix) or _repeats_a_pole(matrix)):
-        fit = _as_given(shared, shared.descend(fit))
-    else:
-        fit = None
-    best = min(filter(None, [matrix, fit]), key=lambda one: one.criterion, default=None)
-    best = best and shared.best(about_the_origin(best.model, problem), best)
-    if best is not None and whole.log.size > problem.log.size:
-        return estimate(best.model.edited(skip=best.model.skip or problem.log.size // 100), whole, tolerance=1e-3)
-    return best and estimate(best.model, problem, tolerance=1e-6)
+    search = Search(problem, separate=False)
+    if (best := _better_family(search, start)) is None:
+        return None
+    search.budget.left = WORK / 4
+    best = search.tidied(search.best(about_the_origin(best.model, problem), best) or best)
+    if problem.longest < problem.log.duration / 5 and problem.given is None and search.unexplained(best):
+        # A model that does far better beyond the user's bound is returned, for the refusal to name its delay.
+        wider = Search(problem._replace(longest=problem.log.duration / 2), separate=False, work=WORK / 2)
+        rival = wider.first()
+        if rival and rival.model.longest_delay > problem.ceiling and rival.criterion < best.criterion - 3 * problem.price:
+            return rival
+    if whole.log.size > problem.log.size:
+        model = best.model.edited(skip=best.model.skip or unknown_past(best.model, problem))
+        best = min(filter(None, (estimate(one, whole) for one in (model, best.model))), default=best)
+    final = estimate(best.model, whole, tolerance=1e-6) or best
+    # A delay that has just run into its bound of zero is no delay.
+    for key in final.model.free:
+        if key.kind == Kind.DELAY and final.model.values[key] < 1e-3 * problem.log.step:
+            final = estimate(edits.with_delay_replaced(final.model, key.signal, NONE), whole, tolerance=1e-6) or final
+    return final
+
+
+def _better_family(shared: Search, start: Model | None) -> Estimate | None:
+    problem, matrix = shared.problem, None
+    fit = shared.best([start] if start else [], shared.first())
+    white = fit is not None and not shared.unexplained(fit)
+    if problem.log.p * problem.log.m > 1 and not (fit and white and fit.model.line):
+        # No element is of much higher order than a model that explains the whole log.
+        bounded = fit and white and not problem.order and problem._replace(most_order=fit.model.order + 1)
+        matrix = _transfer_matrix(bounded or problem)
+    if fit and (matrix is None or white or shared.unexplained(matrix) or _repeats_a_pole(matrix)):
+        return min(filter(None, [matrix, _as_given(shared, shared.descend(fit))]), default=None)
+    return matrix
 
 
 def _transfer_matrix(problem: Problem) -> Estimate | None:
     """Each output is fitted by itself. The result is None unless a controller could stabilise the whole."""
     log, rows = problem.log, []
     for i in range(log.p):
-        search = Search(problem._replace(log=log.output(i), order=None), separate=True)
+        search = Search(problem._replace(log=log.output(i), order=None), separate=True, work=WORK / 2 / log.p)
         if (fit := search.first()) is None:
             return None
         rows.append(_as_given(search, search.descend(fit)))
@@ -68,13 +86,14 @@ def _as_given(search: Search, fit: Estimate) -> Estimate | None:
 
 
 def _lasting_modes_apart(model: Model, log: Samples) -> bool:
-    """Whether each input moves at most one block that does not come to rest by itself.
+    """Whether each input moves, and each output shows, at most one block that does not come to rest by itself.
 
-    Two such blocks are one mode seen twice. Were they two, the input could not hold both.
+    Two such blocks are one mode seen twice. Were they two, no controller could hold both.
     """
     lasting = [b for b in model.blocks if np.roots(model.denominator(b)).real.max() * log.duration > -3]
     inputs = [path.signal for b in lasting for path in edits.paths(model, b)]
-    return len(inputs) == len(set(inputs))
+    outputs = [model.blocks[b].output for b in lasting]
+    return len(inputs) == len(set(inputs)) and len(outputs) == len(set(outputs))
 
 
 def _repeats_a_pole(fit: Estimate) -> bool:

@@ -6,6 +6,7 @@ an ARMAX model whose observer poles all lie at `rate`, and its residual ranks it
 """
 
 import functools
+import itertools
 import math
 from typing import NamedTuple
 
@@ -122,8 +123,8 @@ class Regressions:
         The shortest lags always seem to, since they average the sensors' noise. So what counts are the peaks.
         """
         found: dict[int, float] = {}
-        for rate in self.rates[:3]:
-            shares = [self.gains(one._replace(rate=rate, drift=False), past) for one in equations]
+        for rate, drift in itertools.product(self.rates[:3], (False, True)):
+            shares = [self.gains(one._replace(rate=rate, drift=drift), past) for one in equations]
             saved = -self.mask.sum() * np.log(np.clip(1 - np.array(shares), 1e-12, 1)).sum(0)
             peaks, sizes = scipy.signal.find_peaks(saved, prominence=0)
             clear = np.where(peaks > max(3, 0.3 / self.log.step), sizes["prominences"], 0)
@@ -203,7 +204,7 @@ def as_model(equations: list[Equation], regressions: Regressions, *, separate: b
 
 def line_size(delay: float) -> int:
     """Legendre functions that follow a delay up to several times the outputs' typical rate."""
-    return min(math.ceil(5 + 1.5 * delay), 32)
+    return min(math.ceil(4 + 1.2 * delay), 16)
 
 
 def _denominator(equation: Equation, step: float) -> Float[np.ndarray, " order+1"]:

@@ -13,45 +13,44 @@ from jaxtyping import Float
 Stack = Float[np.ndarray, "*stack rows columns"]
 
 _TAYLOR_TERMS = 9
-_FACTORIALS = np.array([math.factorial(k) for k in range(_TAYLOR_TERMS)], float)
+# The exponential's series over half a step and over a whole one.
+_TAYLOR = np.array([[time**k / math.factorial(k) for k in range(_TAYLOR_TERMS)] for time in (0.5, 1)])
 _MOST_DOUBLINGS = 48
 
 
 class Sampled(NamedTuple):
     """x' = A x + B u + w over a tick: x becomes `transition` x + `whole` u + noise of covariance `noise`.
 
-    `late[k]` is the part of `whole` that comes from the last `shares[k]` of the tick.
+    Column j of `late` is the part of `whole` that comes from the last `shares[j]` of the tick.
     """
 
     transition: Stack
     whole: Stack
-    late: Float[np.ndarray, "*stack shares d m"]
+    late: Stack
     noise: Stack
 
 
-def sample_exactly(A: Stack, B: Stack, W: Stack, dt: float, shares: Float[np.ndarray, "*stack k"]) -> Sampled:
+def sample_exactly(A: Stack, B: Stack, W: Stack, dt: float, shares: Float[np.ndarray, "*stack m"]) -> Sampled:
     """By scaling and squaring, which doubles the covariance of the noise, of intensity W, along the way."""
-    *stack, d, m = B.shape
     square = A @ A
     rate = np.abs(square @ square).sum(-1).max(initial=0) ** 0.25
     squarings = max(math.ceil(math.log2(12 * rate * dt + 1e-9)), 3)
     step = dt / 2**squarings
-    powers = np.zeros((_TAYLOR_TERMS, *stack, d + m, d + m))
-    powers[0] = np.eye(d + m)
-    powers[1, ..., :d, :d], powers[1, ..., :d, d:] = step * A, step * B
-    np.matmul(powers[1], powers[1], out=powers[2])
+    powers = np.empty((_TAYLOR_TERMS, *A.shape))
+    powers[0], powers[1], powers[2] = np.eye(A.shape[-1]), step * A, step**2 * square
     np.matmul(powers[1:3], powers[2], out=powers[3:5])
     np.matmul(powers[1:5], powers[4], out=powers[5:])
-    times = np.concatenate([np.broadcast_to([0.5, 1.0], (*stack, 2)), shares], -1)
-    weights = times[..., None] ** np.arange(_TAYLOR_TERMS) / _FACTORIALS
-    flows = weights @ np.moveaxis(powers.reshape(_TAYLOR_TERMS, *stack, -1), 0, -2)
-    flows = flows.reshape(*stack, -1, d + m, d + m)
-    half, full, flows = flows[..., 0, :d, :d], flows[..., 1, :d, :d], flows[..., 1:, :, :]
-    noise = step / 6 * (W + 4 * half @ W @ half.mT + full @ W @ full.mT)  # Simpson's rule
-    for _ in range(squarings):
-        full = flows[..., 0, :d, :d]
-        noise, flows = noise + full @ noise @ full.mT, flows @ flows
-    return Sampled(flows[..., 0, :d, :d], flows[..., 0, :d, d:], flows[..., 1:, :d, d:], noise)
+    half, flow = (_TAYLOR @ powers.reshape(_TAYLOR_TERMS, -1)).reshape(2, *A.shape)
+    noise = step / 6 * (W + 4 * half @ W @ half.mT + flow @ W @ flow.mT)  # Simpson's rule
+    # A share is a fraction of one step and then whole steps, which join in by their binary digits.
+    steps = np.clip(shares[(0,) * (shares.ndim - 1)] * 2**squarings, 0, 2**squarings - 1).astype(int)
+    degrees = np.arange(1, _TAYLOR_TERMS + 1).reshape(-1, *[1] * B.ndim)
+    terms = powers @ B * (step / degrees.cumprod(0))
+    whole, late = terms.sum(0), (terms * (shares * 2**squarings - steps)[..., None, :] ** degrees).sum(0)
+    for k in range(squarings):
+        late = np.where(steps >> k & 1, whole + flow @ late, late)
+        whole, noise, flow = whole + flow @ whole, noise + flow @ noise @ flow.mT, flow @ flow
+    return Sampled(flow, whole, late, noise)
 
 
 def riccati(A: Stack, G: Stack, H: Stack) -> Stack:
@@ -70,6 +69,22 @@ def riccati(A: Stack, G: Stack, H: Stack) -> Stack:
         if not size < 1e60:
             break
     raise np.linalg.LinAlgError("The Riccati equation has no stabilising solution.")
+
+
+def continuous_riccati(F: Stack, S: Stack, W: Stack) -> Stack:
+    """The stabilising P of F'P + P F - P S P + W = 0, by a Cayley transform to `riccati`'s equation.
+
+    A second pass, on what the first left over, regains the digits that cheap control costs.
+    """
+    eye, P = np.eye(len(F)), np.zeros_like(F)
+    # The mean size of the Hamiltonian's eigenvalues does not depend on units. The factor keeps it off F's own.
+    shift = 0.618 * np.exp(np.linalg.slogdet(np.block([[F, -S], [-W, -F.T]]))[1] / (2 * len(F)))
+    for _ in range(2):
+        shifted, defect = F - S @ P - shift * eye, F.T @ P + P @ F - P @ S @ P + W
+        inverse = np.linalg.inv(shifted)
+        scaled = 2 * shift * np.linalg.inv(shifted + S @ inverse.T @ defect)
+        P = P + riccati(eye + scaled, scaled @ S @ inverse.T, scaled.T @ defect @ inverse)
+    return P
 
 
 def kalman(A: Stack, C: Stack, W: Stack, V: Stack) -> tuple[Stack, Stack]:

@@ -43,5 +43,4 @@ def held(plant: DelaySystem, dt: float, least_size: int, noise: np.ndarray | Non
     ages, columns = (lags[delays] + 1e-9).astype(int), into @ matrices[delays, :, channels].T
     intensity = np.zeros_like(F) if noise is None else into @ noise @ into.T
     F, whole, late, W = sample_exactly(F, columns, intensity, dt, 1 + ages - lags[delays])
-    recent = np.einsum("kdk->dk", late)
-    return Held(F, np.hstack([recent, whole - recent]), np.r_[ages, ages + 1], np.tile(channels, 2), W)
+    return Held(F, np.hstack([late, whole - late]), np.r_[ages, ages + 1], np.tile(channels, 2), W)

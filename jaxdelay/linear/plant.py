@@ -20,7 +20,8 @@ class Disturbance(eqx.Module):
 
     Attributes:
         load_rates: The rate at which each measured load forgets its value.
-        band: The typical angular frequency of the log that this was estimated from, or inf.
+        band: The angular frequency up to which `lqg` may assume a further load: a disturbed log's typical
+            frequency, or inf.
     """
 
     A: Float[Array, "k k"]

@@ -34,7 +34,7 @@ def given_lifting(
 ) -> Lifting:
     """The lifting at a user's `basis_size`, if that is within the limits."""
     lifting = lifting_for(plant, controller, checks.count("basis_size", basis_size, _LARGEST_SIZE), integral)
-    if lifting.dimension > LARGEST_DIMENSION:
+    if lifting.dimension > LARGEST_DIMENSION and basis_size > largest_size(lifting):
         raise JaxdelayError(
             f"The lifted state would have {lifting.dimension:,} entries (states × pieces × basis size), and "
             f"the limit is {LARGEST_DIMENSION:,}. Pass a smaller basis_size, or use fewer states or delays."
@@ -47,7 +47,10 @@ def largest_size(lifting: Lifting) -> int:
     fixed = lifting.n + len(lifting.integral)
     if not lifting.size:
         return 0
-    return min((LARGEST_DIMENSION - fixed) * lifting.size // (lifting.dimension - fixed), _LARGEST_SIZE)
+    # The histories that nothing reads, such as an observer's, take room but no part in the solving.
+    unread = len(lifting.unread) * lifting.x_basis.dimension
+    rooms = (LARGEST_DIMENSION, lifting.dimension - unread), (3 * LARGEST_DIMENSION, lifting.dimension)
+    return min(*((room - fixed) * lifting.size // max(used - fixed, 1) for room, used in rooms), _LARGEST_SIZE)
 
 
 def lifting_for(

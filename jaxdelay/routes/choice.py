@@ -8,7 +8,7 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from ..identification import excitation, plants
+from ..identification import plants
 from ..identification.estimation import Estimate, Problem, estimate
 from ..identification.model import Kind
 from ..identification.residuals import whiteness
@@ -17,27 +17,30 @@ from ..learning.integrals import Integrals
 from ..learning.models.plants import as_plant, unscaled
 from ..learning.models.survey import Survey
 from ..linear.plant import DelaySystem
+from ..refusals import LearnStatus
 from ..results import JaxdelayError, is_traced
 from ..trajectory import Trajectory
 from ..validation.fit import Fit
 from .outputs import Identification, Log, Request, require_within_limits, within_limits
 
 # Errors that the past predicts to less than this share of an output's spread are no reason for another model.
-_NEGLIGIBLE = 5e-4
+_NEGLIGIBLE = 2e-3
 # The level of the test that rejects the whole state.
 _LEVEL = 1e-3
+# Another model is much better if the variance of its errors is smaller by this factor.
+_MATERIAL = 1.01
 
 
 class Regression(NamedTuple):
     """What the state route made of a log."""
 
-    accepted: bool
+    code: int
     plant: Callable[[], DelaySystem]
     survey: Survey
 
     @classmethod
     def of_fit(cls, fit: Fit, survey: Survey) -> "Regression":
-        return cls(not int(fit.result.code), lambda: jax.device_get(fit.plant), survey)
+        return cls(int(fit.result.code), lambda: jax.device_get(fit.plant), survey)
 
     @classmethod
     def of_integrals(cls, built: Integrals) -> "Regression":
@@ -45,14 +48,14 @@ class Regression(NamedTuple):
             model, units = jax.device_get((built.summary.found.model, built.summary.record.units))
             return as_plant(unscaled(model.regression.theta, units), units.span * model.lags, True)
 
-        return cls(not int(built.result.code), plant, built.summary.found)
+        return cls(int(built.result.code), plant, built.summary.found)
 
     @property
     def exact(self) -> bool:
         """Whether it leaves nothing of the derivatives over, as only a clean log of the whole state allows."""
         model = self.survey.model
         residual, signal = np.asarray(model.regression.residual), np.asarray(model.regression.signal)
-        return self.accepted and bool(model.plain) and (residual <= 1e-8 * signal).all()
+        return not self.code and bool(model.plain) and (residual <= 1e-8 * signal).all()
 
 
 class Route:
@@ -97,25 +100,29 @@ class Route:
         with one_thread():
             found = self.identification
             # A sinusoid shows two numbers of a plant, so it cannot reveal a hidden state.
-            if excitation.one_sinusoid(found.samples, found.log.m):
+            if found.sinusoids == 1:
                 return True
-            if found.unusable or (alone and not (found.estimate and found.estimate.model.whole_state)):
+            # An input moves the derivative of a state at once, or after its delay.
+            if found.unusable or (alone and not found.status and found.estimate and found.estimate.model.relative_degree(1 / found.samples.step) > 1):
                 return False
-            if not regress().accepted or (start := _refitted(regress(), found)) is None:
+            # A log that is too weak for a model of the whole state is too weak for any other.
+            if (code := regress().code) and (alone or code != LearnStatus.UNCERTAIN):
                 return False
-            if not alone and _is_white(start):
-                return True
-            found.start = start
+            # Terms beyond those of one delay can imitate a hidden lag.
+            if alone and not regress().survey.model.plain and not found.status:
+                return False
+            problem = found.problem._replace(log=found.samples.liveliest(2**13))
+            start, white = _refitted(regress(), problem)
+            if start is None or code or (white and not alone):
+                return white
+            found.start = dataclasses.replace(start.model, fixed=frozenset())
             if found.estimate is None or found.status:
+                return white
+            model = found.estimate.model
+            if white and not (model.of(Kind.RATE) and start.likelihood.variance > (2 * _NEGLIGIBLE) ** 2):
                 return True
-            # The regression's model is not charged for terms that it never tried to drop.
-            unproven = max(len(start.model.free) - len(found.estimate.model.free), 0)
-            plain = estimate(found.estimate.model.edited(origin=False, skip=start.model.skip), start_problem(found), tolerance=3)
-            return plain is None or start.criterion < plain.criterion + found.problem.price * (1 + unproven)
-
-
-def start_problem(found: Identification) -> Problem:
-    return found.problem._replace(log=found.samples.liveliest(2**13))
+            rival = estimate(model.edited(origin=False, skip=start.model.skip), problem, tolerance=3)
+            return rival is None or start.likelihood.variance < _MATERIAL * rival.likelihood.variance
 
 
 def _is_noisy(run: Trajectory) -> bool:
@@ -123,18 +130,23 @@ def _is_noisy(run: Trajectory) -> bool:
     return len(column) > 6 and np.median(np.abs(np.diff(column, 6))) > 1e-4 * column.std()
 
 
-def _refitted(regression: Regression, found: Identification) -> Estimate | None:
-    """The regression's plant with the noise that suits it, and fitted afresh if its errors are not white."""
-    problem = start_problem(found)
-    model = plants.as_model(regression.plant(), problem.log, bool(regression.survey.model.hold), bool(regression.survey.disturbed))
-    given = frozenset(key for key in model.values if key.kind < Kind.SENSOR)
+def _refitted(regression: Regression, problem: Problem) -> tuple[Estimate | None, bool]:
+    """The regression's plant with the noise that suits it, and whether its errors are white.
+
+    If they are not, its terms are fitted afresh, since the regression is less efficient than the likelihood.
+    """
+    hold, disturbed = bool(regression.survey.model.hold), bool(regression.survey.disturbed)
+    model = plants.as_model(regression.plant(), problem.log, hold, disturbed)
+    given = frozenset(key for key in model.values if key.kind < Kind.SENSOR and key.kind != Kind.ENTRY)
     fit = estimate(dataclasses.replace(model, fixed=given), problem, tolerance=3)
-    if fit is None or (_is_white(fit) and problem.log.p > 1):
-        return fit
-    return estimate(dataclasses.replace(fit.model, fixed=frozenset()), problem, tolerance=3)
+    # Feedback from other sensors than the log's tells of a disturbance that the log's columns do not show yet.
+    if fit is None or _is_white(fit, inputs=not disturbed):
+        return fit, fit is not None
+    fit = estimate(dataclasses.replace(fit.model, fixed=frozenset()), problem, tolerance=3)
+    return fit, fit is not None and _is_white(fit, inputs=not disturbed)
 
 
-def _is_white(fit: Estimate) -> bool:
+def _is_white(fit: Estimate, inputs: bool) -> bool:
     likelihood = fit.likelihood
-    test, variances = whiteness(likelihood), likelihood.sensor_variance * likelihood.predictor.S[0].diagonal()
+    test, variances = whiteness(likelihood, inputs), likelihood.sensor_variance * likelihood.predictor.S[0].diagonal()
     return bool(((test.p_value > _LEVEL / likelihood.log.p) | (test.share * variances < _NEGLIGIBLE**2)).all())

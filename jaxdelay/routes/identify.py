@@ -8,7 +8,6 @@ from .. import checks
 from ..compiled.staging import eagerly
 from ..data.resampling import as_runs
 from ..identification.selection import one_thread
-from ..learning.layout import distinct_delays
 from ..learning.models.survey import Survey
 from ..learning.regression_fit import regression_fit
 from ..results import JaxdelayError, is_traced
@@ -43,19 +42,14 @@ def identify(
         delayed_input: False rules out an input delay, and True requires one.
         setpoint: The measured columns at the operating point. By default it is the origin if the log shows
             no offset, and otherwise the equilibrium nearest the log's mean.
-        open_loop: For the state route, whether the log was taken without feedback. It is assumed for step
-            inputs only.
+        open_loop: Whether the log was taken without feedback. It is assumed for step inputs only.
         throw: Whether a refusal raises. Otherwise it shows in `fit.result`.
     """
     checks.require_doubles("identify")
     runs = as_runs(data)
-    if tau is not None and max_tau is not None:
-        raise JaxdelayError("Give tau if the delay is known, or max_tau to look for it, but not both.")
     if method not in (None, "state", "outputs"):
         raise JaxdelayError(f"method must be state or outputs, but is {method!r}.")
-    given = None if tau is None else distinct_delays(tau)
-    longest = given[-1] if given is not None else None if max_tau is None else checks.delays(max_tau, "max_tau").max()
-    request = request_for(runs, longest, given, order, delayed_input, setpoint)
+    request = request_for(runs, tau, max_tau, order, delayed_input, setpoint, open_loop)
     options = runs, tau, max_tau, delayed_input
 
     @functools.cache

@@ -14,7 +14,6 @@ from ..design.lqr import lqr
 from ..identification.model import Kind
 from ..identification.selection import one_thread
 from ..learning.integrals import Integrals, integrals
-from ..learning.layout import distinct_delays
 from ..learning.models.survey import Survey
 from ..learning.options import METHODS, Safeguards
 from ..learning.regression_fit import regression_fit
@@ -32,7 +31,6 @@ from . import traced
 from .choice import Regression, Route
 from .outputs import Identification, request_for
 
-# The state route's refusals for want of evidence. The likelihood makes more of a log, and can be cautious.
 _TOO_WEAK = LearnStatus.UNCERTAIN, LearnStatus.NOT_CONVERGED, LearnStatus.FAR_FROM_OPTIMAL
 
 
@@ -45,6 +43,7 @@ def learn(
     initial: Any = None,
     basis_size: int | None = None,
     method: str | None = None,
+    max_tau: ArrayLike | None = None,
     order: int | None = None,
     delayed_input: bool | None = None,
     setpoint: ArrayLike | None = None,
@@ -68,13 +67,13 @@ def learn(
         basis_size: Legendre functions per piece of history. By default it follows from the log.
         method: "paired", or "paper" for Algorithm 1 of Cui, Pang and Jiang, both for the whole state; or
             "outputs". By default the log decides, unless `initial`, `basis_size` or `safeguards` is given.
+        max_tau: With `tau=None`, the longest delay to look for.
         order: The number of states. By default the log decides. A traced log without it is the whole state.
         delayed_input: Whether the input acts through a delay. By default the log decides.
         setpoint: The values to regulate the columns to. By default it is the origin if the log shows no
             offset, and otherwise the equilibrium nearest the log's mean.
         integral, integral_weight: Integral action on some of the columns, as in `lqr`.
-        open_loop: For the state route, whether the log was taken without feedback. It is assumed for step
-            inputs only.
+        open_loop: Whether the log was taken without feedback. It is assumed for step inputs only.
         safeguards: Which safeguards of the state route are on.
         throw: Whether a refusal raises. Otherwise it shows in `design.result`.
     """
@@ -84,7 +83,9 @@ def learn(
         raise JaxdelayError(f"method must be one of {', '.join(METHODS)}, outputs, but is {method!r}.")
     if not runs[0].us.shape[1]:
         raise JaxdelayError("The log has no inputs, so there is nothing to control. Pass us to Trajectory.")
-    request = request_for(runs, None if tau is None else distinct_delays(tau)[-1], None, order, delayed_input, setpoint)
+    request = request_for(runs, tau, max_tau, order, delayed_input, setpoint, open_loop)
+    # The delays serve only as a bound, since an upper bound will do for them.
+    request = request._replace(given=None)
     action = {"integral": integral, "integral_weight": integral_weight}
     weights = checks.weights(Q, R, runs[0].xs.shape[1], runs[0].us.shape[1])
     # A basis size also serves the design on the outputs route, where other arguments call for that.
@@ -93,7 +94,7 @@ def learn(
 
     @functools.cache
     def fitted() -> tuple[Fit, Survey]:
-        return regression_fit(runs, None, None, delayed_input, None, open_loop)
+        return regression_fit(runs, None, max_tau, delayed_input, None, open_loop)
 
     @functools.cache
     def built() -> Integrals:
@@ -112,7 +113,9 @@ def learn(
             vague = fitted()[0].result.code == LearnStatus.DELAY_NOT_FOUND
             code = checks.namespace(design, vague).where(vague, int(LearnStatus.DELAY_NOT_FOUND), design.result.code)
             design = dataclasses.replace(design, result=Result(code, LearnStatus))
-    if not route.whole_state or (route.open and not is_traced(design.result) and int(design.result.code) in _TOO_WEAK):
+    # The likelihood makes more of one noisy column than the regression does, and can be cautious.
+    second = route.open and runs[0].xs.shape[1] == 1 and route.whole_state and not is_traced(design.result)
+    if not route.whole_state or (second and int(design.result.code) in _TOO_WEAK):
         with one_thread():
             design = _from_outputs(route, weights, action | {"basis_size": basis_size})
     return design.result.raise_if_failed(design) if throw else design
@@ -149,7 +152,7 @@ def _judged(found: Identification, fit: Fit, weights: Any, options: Any, filtere
         return _designed(plant, weights, options, True, 1.0, 1.0), Caution()
     filtered = filtered or plant.C is not None or bool(plant.loads or estimate.model.of(Kind.RATE))
     design = functools.partial(_designed, plant, weights, options, filtered)
-    return safest_best(design, Witness(estimate.likelihood), float(found.log.dt), *weights)
+    return safest_best(design, Witness(estimate, found.arrays, found.open_loop), float(found.log.dt), *weights)
 
 
 def _designed(plant: DelaySystem, weights: Any, options: Any, filtered: bool, effort: Any, noise: Any) -> Design:

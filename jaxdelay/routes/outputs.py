@@ -10,11 +10,12 @@ from ..data.resampling import Stretch, even_stretches, loads_as_inputs
 from ..data.samples import Samples, prepare
 from ..identification import excitation, plants
 from ..identification.elements import elements
-from ..identification.estimation import Estimate, Problem
-from ..identification.model import Kind
+from ..identification.estimation import Estimate, Problem, significance
+from ..identification.model import Kind, Model, modes
 from ..identification.operating_point import OperatingPoint, operating_point
 from ..identification.residuals import whiteness
 from ..identification.selection import select
+from ..learning.layout import distinct_delays
 from ..linear.plant import DelaySystem
 from ..refusals import LearnStatus
 from ..results import JaxdelayError, Result
@@ -22,6 +23,10 @@ from ..trajectory import Trajectory
 from ..validation.fit import Fit, StandardErrors
 
 MOST_OUTPUTS, MOST_INPUTS, MOST_ORDER = 8, 8, 32
+# Under feedback, the share of a rejected model's errors that the inputs may predict.
+_MOST_SHARE = 0.1
+# An input's effect, in standard errors. The search over delays and poles finds a few of them by chance.
+_LEAST_SIGNIFICANCE = 7
 
 
 class Request(NamedTuple):
@@ -32,15 +37,19 @@ class Request(NamedTuple):
     order: int | None = None
     delayed_input: bool | None = None
     setpoint: Any = None
+    open_loop: bool | None = None
 
 
 def request_for(
-    runs: list[Trajectory], longest: Any, given: Any, order: int | None, delayed_input: bool | None, setpoint: Any
+    runs: list[Trajectory], tau: Any, max_tau: Any, order: int | None, delayed_input: bool | None, setpoint: Any, open_loop: bool | None
 ) -> Request:
-    p = runs[0].xs.shape[1]
+    if tau is not None and max_tau is not None:
+        raise JaxdelayError("Give tau if the delay is known, or max_tau to look for it, but not both.")
+    given, p = None if tau is None else distinct_delays(tau), runs[0].xs.shape[1]
+    longest = given[-1] if given is not None else None if max_tau is None else checks.delays(max_tau, "max_tau").max()
     order = None if order is None else checks.count("order", order, max(MOST_ORDER, p), least=p)
     setpoint = None if setpoint is None else checks.shaped("setpoint", setpoint, (p,))
-    return Request(longest, given, order, delayed_input, setpoint)
+    return Request(longest, given, order, delayed_input, setpoint, open_loop)
 
 
 class Log(NamedTuple):
@@ -82,7 +91,7 @@ class Identification:
     def __init__(self, log: Log, request: Request):
         self.log, self.request = log, request
         self.samples: Samples = prepare(*log)
-        self.start: Estimate | None = None
+        self.start: Model | None = None
 
     @functools.cached_property
     def problem(self) -> Problem:
@@ -94,6 +103,10 @@ class Identification:
     @functools.cached_property
     def unusable(self) -> LearnStatus:
         return excitation.refusal(self.samples, self.log.m)
+
+    @functools.cached_property
+    def sinusoids(self) -> int:
+        return excitation.sinusoids(self.samples, self.log.m)
 
     @functools.cached_property
     def estimate(self) -> Estimate | None:
@@ -109,11 +122,36 @@ class Identification:
         if self.estimate is None:
             return self.unusable or (LearnStatus.WRONG_ORDER if self.request.order else LearnStatus.TOO_SHORT)
         model = self.estimate.model
-        if not {key.signal for key in model.of(Kind.INPUT)} >= set(range(self.log.m)):
+        if any(significance(self.estimate, j) < _LEAST_SIGNIFICANCE for j in range(self.log.m)):
             return LearnStatus.INEFFECTIVE_INPUT
         if model.longest_delay >= 0.999 * self.problem.ceiling:
             return LearnStatus.DELAY_NOT_FOUND
+        # A model must leave some of the log's numbers over to be tested by.
+        unknowns = sum(key.kind <= Kind.OUTPUT or key.kind == Kind.DELAY for key in model.free) / (self.samples.p * self.log.m)
+        if self.sinusoids < excitation.MANY and 2 * self.sinusoids < unknowns + 3:
+            return LearnStatus.ONE_SINUSOID
+        if self._may_hide_a_mode():
+            return LearnStatus.UNEXPLAINED
         return LearnStatus.SUCCESS if self.point.held else LearnStatus.NO_EQUILIBRIUM
+
+    @functools.cached_property
+    def open_loop(self) -> bool:
+        said = self.request.open_loop
+        return excitation.are_steps(self.log.stretches, self.log.m) if said is None else said
+
+    def _may_hide_a_mode(self) -> bool:
+        """Whether the misfit could be an unstable mode that the experiment's feedback held down.
+
+        Without feedback a bounded log rules that out. With it, a plant that is unstable already must be
+        explained, and any other nearly so.
+        """
+        assert self.estimate is not None
+        share, rejected = self.estimate.whiteness.share, self.estimate.whiteness.rejected
+        if not rejected.any() or self.open_loop:
+            return False
+        # A mode that the input holds down is one that the input moves.
+        by_inputs = share - whiteness(self.estimate.likelihood, inputs=False).share
+        return by_inputs[rejected].max() > _MOST_SHARE or modes(self.estimate.model)[0].real.max() * self.samples.duration > 3
 
     @functools.cached_property
     def arrays(self) -> tuple[plants.Arrays, plants.Arrays]:
@@ -123,8 +161,11 @@ class Identification:
         function = functools.partial(plants.arrays, likelihood.model, self.samples, likelihood.sensor_variance, self.problem.given)
         values, slopes = plants.with_slopes(self.estimate, function)
         values["x_op"], values["u_op"] = np.linalg.pinv(values["C"]) @ self.point.value[:p], self.point.value[p:]
+        # Coloured noise can stand in for all of a sensor's white noise, but a faster tick would meet it.
+        least = 0.01 * likelihood.sensor_variance * likelihood.predictor.S[0].diagonal() * self.samples.scale[:p] ** 2
+        values["V_d"] = np.maximum(values["V_d"], np.diag(least) * self.samples.step * self.samples.time_unit)
         values["load_rates"] = plants.load_rates(self.samples, self.log.m)
-        values["band"] = np.array(1 / self.samples.time_unit)
+        values["band"] = np.array(1 / self.samples.time_unit if likelihood.model.of(Kind.SIZE) else np.inf)
         return values, slopes
 
     def summary(self) -> plants.Arrays:
@@ -132,12 +173,12 @@ class Identification:
         assert self.estimate is not None
         likelihood, (_, slopes), p = self.estimate.likelihood, self.arrays, self.samples.p
         errors = plants.standard_errors(self.estimate, slopes) | {"y_op": self.point.error[:p], "u_op": self.point.error[p:]}
-        residual, test = np.sqrt(likelihood.sensor_variance * likelihood.predictor.S[0].diagonal()), whiteness(likelihood)
+        residual, test = np.sqrt(likelihood.sensor_variance * likelihood.predictor.S[0].diagonal()), self.estimate.whiteness
         return {f"±{name}": error for name, error in errors.items()} | {
             "hold": np.array(likelihood.model.hold[0] and self.samples.held[0] if self.samples.factor > 1 else likelihood.model.hold[0]),
             "disturbed": np.array(bool(likelihood.model.of(Kind.SIZE))),
             "residual": residual,
-            "misfit": (residual * np.sqrt(test.share) * (test.p_value < 0.01 / p)).max(),
+            "misfit": (residual * np.sqrt(test.share) * test.rejected).max(),
         }
 
     def fit(self, runs: list[Trajectory]) -> Fit:

@@ -40,7 +40,7 @@ def identify(
 
     def on_host(slopes: bool, stretches: Any, fixed: Any, bound: Any, numbers: Any) -> Any:
         stretches, (dt, given, setpoint), bound, numbers = jax.tree.map(np.asarray, (stretches, fixed, bound, numbers))
-        found = Identification(log._replace(stretches=stretches, dt=dt), Request(bound, given, order, request.delayed_input, setpoint))
+        found = Identification(log._replace(stretches=stretches, dt=dt), request._replace(longest=bound, given=given, order=order, setpoint=setpoint))
         with one_thread():
             values, jacobian = _results(found, empty, slopes)
             if judge and not values["code"]:
@@ -98,7 +98,7 @@ def _results(found: Identification, empty: Arrays, slopes: bool) -> tuple[Arrays
     elif found.estimate is not None:
         values = found.arrays[0] | found.summary() | {"held": np.array(found.samples.held)}
         # A spare state of the disturbance decays.
-        np.fill_diagonal(results["A_d"], -values["band"])
+        np.fill_diagonal(results["A_d"], -1 / found.samples.time_unit)
         _fill(results, values)
         results["tau"][len(values["tau"]) :] = values["tau"][-1]
         if slopes:

@@ -22,7 +22,9 @@ import scipy.linalg
 from jaxtyping import Complex, Float, Int
 
 from ..data.lags import lag_edges, past_means
-from ..identification.predictor import Likelihood
+from ..identification.estimation import Estimate, regularised
+from ..identification.model import modes
+from ..identification.plants import Arrays
 from ..linear.discrete import Filter, in_blocks
 from ..linear.sampled import SampledController
 
@@ -55,31 +57,40 @@ class Verdict(NamedTuple):
 
 
 class Witness:
-    def __init__(self, likelihood: Likelihood):
+    """`plant` holds the fitted plant's matrices, and their derivatives in the fit's parameters."""
+
+    def __init__(self, fit: Estimate, plant: tuple[Arrays, Arrays], open_loop: bool):
+        likelihood, root = fit.likelihood, np.linalg.inv(np.linalg.cholesky(regularised(fit.information)))
+        self.plant = plant = plant[0], {name: np.tensordot(root, slope, 1) for name, slope in plant[1].items()}
         self.log = log = likelihood.log
+        # A log without feedback shows that the plant's own poles do not grow. With it, they may be anywhere
+        # that the fit allows, but fast ones matter only through the loop.
+        shift = 2 * max(modes(fit.model)[0].real.max(), 0) + (3 / log.duration if open_loop else 1)
+        s = 1j * np.geomspace(0.1 / log.duration, np.pi / log.step, _FREQUENCIES) / log.time_unit
+        self.own = _root_slopes(*plant, s + shift / log.time_unit, np.zeros((len(s), 0, log.p)))
         F, G, C = (stack[0] for stack in likelihood.predictor[:3])
-        p, taps = log.p, np.array(likelihood.predictor.taps).reshape(-1, 2)
+        p, (channels, ages) = log.p, map(np.array, likelihood.predictor[4:])
         whiten, longest = likelihood.whitening[0] / likelihood.variance**0.5, round(log.duration / log.step)
         self.omega = omega = np.geomspace(0.1 / longest, np.pi, _FREQUENCIES)  # per sample
         through = C @ np.linalg.solve(np.exp(1j * omega)[:, None, None] * np.eye(len(F)) - F, G)
-        delays = np.exp(-1j * omega[:, None] * taps[:, 1])[..., None] * np.eye(log.m)[taps[:, 0]]
+        through = through @ (np.exp(-1j * omega[:, None] * ages)[..., None] * np.eye(p + log.m)[channels])
         # ε = from_y y - from_u u.
-        self.from_y, self.from_u = whiten @ (np.eye(p) - through[..., :p]), whiten @ through[..., p:] @ delays
+        self.from_y, self.from_u = whiten @ (np.eye(p) - through[..., :p]), whiten @ through[..., p:]
 
-        self.inputs = np.unique(taps[:, 0])
+        self.inputs = np.unique(channels)[p:] - p
         memory = min(longest // 12, round(4 / log.step))
         fine, coarse = (lag_edges(memory, per_octave) for per_octave in (4, 1))
         self.edges, smooth = [fine], [_spread(fine, coarse)]
         for j in self.inputs:
             # The bins are narrowest at the model's own delay, and reach back to the present.
-            age = taps[taps[:, 0] == j, 1].min()
+            age = ages[channels == p + j].min()
             own, wide = (np.unique(np.maximum(np.r_[-one, 0, one], -age)) for one in (fine, coarse))
             self.edges, smooth = [*self.edges, own], [*smooth, _spread(own, wide)]
         shown = Filter(F[None], G[None], (whiten @ C)[None], np.zeros((1, p, G.shape[1])))
         grams = [0.0] * p
         for run, errors in likelihood.errors():
             errors, z = errors / likelihood.variance**0.5, likelihood.signals(run)
-            alone = [z * np.r_[np.zeros(p), taps[:, 0] == j][:, None] for j in self.inputs]
+            alone = [z * (channels == p + j)[:, None] for j in self.inputs]
             vs = np.array([shown(in_blocks(one, shown.length), 0.0)[0, :, : z.shape[1]] for one in alone])
             for i in range(p):
                 inputs = (past_means(v[i : i + 1], edges) for v, edges in zip(vs, self.edges[1:], strict=True))
@@ -93,8 +104,8 @@ class Witness:
         log, omega, p = self.log, self.omega, self.log.p
         tick, m = log.step * log.time_unit, len(law.u_op)
         # The model holds its inputs for its own tick, and the law for the law's.
-        feedback = _response(law, omega * law.dt / tick) * np.exp(0.5j * omega * (1 - law.dt / tick))[:, None, None]
-        feedback = feedback * log.scale[:p] / log.scale[p : p + m, None]
+        held = _response(law, omega * law.dt / tick) * np.exp(-0.5j * omega * law.dt / tick)[:, None, None]
+        feedback = held * np.exp(0.5j * omega)[:, None, None] * log.scale[:p] / log.scale[p : p + m, None]
         y = np.linalg.inv(self.from_y - self.from_u[..., :m] @ feedback)
         u = np.pad(feedback @ y, ((0, 0), (0, log.m - m), (0, 0)))
         lags = [_bins(edges, omega) for edges in self.edges]
@@ -110,13 +121,28 @@ class Witness:
         slopes = (changes @ inverse.mT[..., None])[..., 0].real
         spread = np.linalg.norm(slopes.swapaxes(0, 1) @ self.roots, axis=(0, 2))
         room = 1 - _SPARE / np.abs(np.linalg.eigvals(np.eye(p) - error)).min(1)
-        margins = np.maximum(room, 0) / (spread + 1e-300)
+        # A relative error cannot move a pole across the imaginary axis, but an error in the plant's terms can.
+        by_terms = np.linalg.norm(_root_slopes(*self.plant, 1j * omega / tick, held) - self.own, axis=1)
+        margins = np.minimum(np.maximum(room, 0) / (spread + 1e-300), 1 / (by_terms + 1e-300))
         stable = np.abs(np.unwrap(np.angle(np.linalg.det(np.eye(p) - error) * colour.prod(1)))[[0, -1]]).max() < np.pi / 2
         covariances = (
             np.trapezoid((one @ one.conj().mT).real, omega, axis=0) / np.pi * np.outer(unit, unit)
             for one, unit in ((y, log.scale[:p]), (u[:, :m], log.scale[p : p + m]))
         )
         return Verdict(margins.min() * stable, omega[margins.argmin()] / tick, *covariances)
+
+
+def _root_slopes(plant: Arrays, changes: Arrays, s: np.ndarray, feedback: Response) -> Float[np.ndarray, "omega changes"]:
+    """How far each of the plant's `changes` moves the loop's characteristic function towards zero, as a share."""
+    m, lags = feedback.shape[1], np.exp(-s[:, None] * plant["tau"])
+    A, B = (plant[now] + np.tensordot(lags, plant[later], 1) for now, later in (("A", "Ad"), ("B", "Bd")))
+    pushed = B[..., :m] @ feedback
+    x = np.linalg.inv(s[:, None, None] * np.eye(A.shape[1]) - A - pushed @ plant["C"])
+    u = np.pad(feedback @ plant["C"] @ x, ((0, 0), (0, B.shape[2] - m), (0, 0)))
+    slopes = {"A": x.mT, "B": u.mT, "C": (x @ pushed).mT}
+    slopes |= {later: lags[..., None, None] * slopes[now][:, None] for now, later in (("A", "Ad"), ("B", "Bd"))}
+    slopes["tau"] = -s[:, None] * sum((slopes[name] * plant[name]).sum((2, 3)) for name in ("Ad", "Bd"))
+    return sum(slope.real.reshape(len(s), -1) @ changes[name].reshape(len(changes[name]), -1).T for name, slope in slopes.items())
 
 
 def _spread(fine: np.ndarray, coarse: np.ndarray) -> Float[np.ndarray, "fine coarse"]:

@@ -101,3 +101,9 @@ class LearnStatus(Status):
         "No model of this order fits the log. A plant has at least one state for each output, and a dead "
         "time needs none. Leave `order` out, so that the log decides.",
     )
+    UNSEEN_FEEDBACK = (
+        19,
+        "If the log was taken under feedback from signals that it does not hold, the plant may have an unstable "
+        "mode that the log hides. If there was no feedback, pass open_loop=True. Otherwise log every signal "
+        "that the feedback read, and probe over more frequencies.",
+    )

@@ -25,6 +25,7 @@ class Problem(NamedTuple):
         undelayed: The inputs that are known to act at once.
         order: The number of states, where it is known.
         most_order: The limit on each block's order.
+        unseen_feedback: Whether feedback from signals outside the log may have held down an unstable mode.
     """
 
     log: Samples
@@ -33,6 +34,7 @@ class Problem(NamedTuple):
     undelayed: tuple[int, ...] = ()
     order: int | None = None
     most_order: int = 8
+    unseen_feedback: bool = False
 
     @property
     def ceiling(self) -> float:

@@ -2,6 +2,7 @@
 
 import numpy as np
 import scipy.fft
+from jaxtyping import Float
 
 from ..data.resampling import Stretch
 from ..data.samples import Samples
@@ -21,27 +22,47 @@ def refusal(log: Samples, m: int) -> LearnStatus:
     return LearnStatus.FEEDBACK_ONLY if any(_follows(log, j) for j in range(m)) else LearnStatus.SUCCESS
 
 
+def _lagged(log: Samples, j: int, depth: int) -> Float[np.ndarray, "rows samples"]:
+    """Input j's own past and a one; the other inputs and the outputs, now and in the past; and input j."""
+    rows = []
+    for y, u in log.liveliest(2**14).runs:
+        channels = np.pad(np.vstack([u[j], np.delete(u, j, 0), y]), ((0, 0), (depth, 0)), "edge")
+        lagged = np.stack([channels[:, depth - k :][:, : y.shape[1]] for k in range(depth + 1)], 1)
+        rows.append(np.vstack([lagged[0, 1:], np.ones(y.shape[1]), *lagged[1:], u[j]]))
+    return np.hstack(rows)
+
+
+def _regress(table: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The weights and the residual of the last row on the others."""
+    gram = table @ table.T
+    weights = np.linalg.solve(gram[:-1, :-1] + 1e-12 * table.shape[1] * np.eye(len(gram) - 1), gram[:-1, -1])
+    return weights, table[-1] - weights @ table[:-1]
+
+
 def _follows(log: Samples, j: int) -> bool:
     """Whether the other channels leave nothing of input j to explain, at once or as a PID law would.
 
     A smooth signal is predictable from its own past, so the measure is what that past alone leaves over.
     """
-    part = log.liveliest(2**14)
     for depth in 0, 2:
-        rows = []
-        for y, u in part.runs:
-            channels = np.pad(np.vstack([u[j], np.delete(u, j, 0), y]), ((0, 0), (depth, 0)), "edge")
-            lagged = np.stack([channels[:, depth - k :][:, : y.shape[1]] for k in range(depth + 1)], 1)
-            rows.append(np.vstack([lagged[0, 1:], np.ones(y.shape[1]), *lagged[1:], u[j]]))
-        table = np.hstack(rows)
-        gram = table @ table.T / table.shape[1]
-        explained = np.linalg.cholesky(gram + 1e-12 * np.eye(len(gram)))[-1] ** 2
+        table = _lagged(log, j, depth)
+        (gains, left), (_, alone) = _regress(table), _regress(table[[*range(depth + 1), -1]])
         # The outputs' own noise floor passes through the law's gains.
-        gains = np.linalg.solve(gram[:-1, :-1] + 1e-12 * np.eye(len(gram) - 1), gram[:-1, -1])
         floor = 4 * log.floor**2 * (gains[-log.p * (depth + 1) :] ** 2).sum() + 1e-10
-        if explained[-1] < min(floor, 1e-2 * explained[depth + 1 :].sum()):
+        if left.var() < min(floor, 1e-2 * alone.var()):
             return True
     return False
+
+
+def reads_the_outputs(log: Samples, m: int) -> bool:
+    """Whether the experiment's feedback came from the log's own columns, whose noise then shows in the inputs.
+
+    Third differences hold little but noise. Their signs ignore the rare steps of a probe or a set point.
+    """
+    signs = np.hstack([np.sign(np.diff(np.vstack([y, u[:m]]), 3)) for y, u in log.liveliest(2**14).runs])
+    y, u, count = signs[: log.p], signs[log.p :], signs.shape[1]
+    agreement = max(np.abs(u[:, lag:] @ y[:, : count - lag].T).max() for lag in (0, 1)) / count
+    return bool(agreement > 0.3 + 3 / count**0.5)
 
 
 def are_steps(stretches: list[Stretch], m: int) -> bool:

@@ -18,7 +18,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Complex, Float
+from jaxtyping import Bool, Complex, Float
 
 from ..linear.basis import Legendre
 from ..linear.discrete import Stack
@@ -104,6 +104,18 @@ class Model:
         """The fewest integrations between an input and its block's signal, counting poles slower than `rate`."""
         poles = {b: (np.abs(np.roots(self.denominator(b))) < rate).sum() for b in self.blocks}
         return min((int(poles[key.block]) - key.power for key in self.of(Kind.INPUT)), default=0)
+
+    @property
+    def imitates(self) -> bool:
+        """Whether an input has as many zeros as it can, as in a rational approximation to something else."""
+        return self.relative_degree() == 1 and any(key.power for key in self.of(Kind.INPUT))
+
+    def reaches(self) -> Bool[np.ndarray, "p inputs"]:
+        """Which inputs move which outputs, at once or by way of other outputs."""
+        direct, among = np.zeros((self.p, len(self.hold)), bool), np.eye(self.p, dtype=bool)
+        for key in self.of(Kind.INPUT, Kind.OUTPUT):
+            (direct if key.kind == Kind.INPUT else among)[self.blocks[key.block].output, key.signal] = True
+        return np.linalg.matrix_power(among, self.p) @ direct
 
     def of(self, *kinds: Kind, block: int | None = None) -> list[Parameter]:
         return [key for key in self.values if key.kind in kinds and block in (None, key.block)]

@@ -108,6 +108,13 @@ def stepwise(fit: Estimate, problem: Problem, add: bool = True) -> Proposals:
     yield from itertools.starmap(changed, itertools.pairwise(sequence))
 
 
+def with_free_poles(fit: Estimate) -> Estimate:
+    """The same fit, with the information on each pole that it holds at zero, since that is unknown too."""
+    absent = [key for key in _absent_terms(fit.model) if key.kind == Kind.DENOMINATOR]
+    wide = likelihood_of(_with_zeros(fit.model, absent), fit.likelihood.log) if absent else None
+    return Estimate(wide, *wide.derivatives(), fit.criterion) if wide else fit
+
+
 def _with_zeros(model: Model, keys: list[Parameter]) -> Model:
     return dataclasses.replace(model, values=model.values | dict.fromkeys(keys, 0.0))
 
@@ -173,19 +180,22 @@ def noisier(fit: Estimate, problem: Problem, outputs: list[int]) -> Proposals:
             yield ("slow", place, count), add(model, step, place, at=0.1, rate=0.03)
             rate = 0.0 if place.block != NONE else 0.3 / step
             yield ("fast", place, count), add(model, step, place, at=min(3, 1 / step), rate=rate)
-    yield from humming(fit, problem, outputs)
+        yield from humming(model, step, i, hum(fit, i))
 
 
-def humming(fit: Estimate, problem: Problem, outputs: list[int]) -> Proposals:
-    """With a periodic disturbance where an output's errors have a peak, by Fisher's test at the level of 1%."""
-    model, step = fit.model, problem.log.step
-    for i in outputs if _has_room(model, 2) else ():
-        errors = max((errors[i] for _, errors in fit.likelihood.errors()), key=len)
-        power = np.abs(np.fft.rfft(errors, 4 * len(errors))[4:]) ** 2
-        if power.max() > power.mean() * math.log(100 * len(errors)):
-            peak = np.pi / 2 * (4 + power.argmax()) / len(errors) / step
-            edited = edits.with_disturbance(model, step, Parameter(Kind.SIZE, power=i), at=peak, rate=peak, damping=peak / 20)
-            yield ("periodic", i, len(model.of(Kind.SIZE))), edited
+def hum(fit: Estimate, output: int) -> float:
+    """The frequency of a peak in an output's errors, by Fisher's test at the level of 1%, or else zero."""
+    errors = max((errors[output] for _, errors in fit.likelihood.errors()), key=len)
+    power = np.abs(np.fft.rfft(errors, 8 * len(errors))[16:]) ** 2
+    found = power.max() > power.mean() * math.log(100 * len(errors))
+    return found * np.pi / 4 * (16 + power.argmax()) / len(errors) / fit.likelihood.log.step
+
+
+def humming(model: Model, step: float, output: int, omega: float) -> Proposals:
+    """With a periodic disturbance on an output or, where others could see it, in that output's equation."""
+    for place in _places(model, output)[-1 - (model.p > 1) :] if omega and _has_room(model, 2) else ():
+        edited = edits.with_disturbance(model, step, place, at=omega, rate=omega, damping=omega / 20)
+        yield ("periodic", place, len(model.of(Kind.SIZE))), edited
 
 
 def _has_room(model: Model, states: int) -> bool:

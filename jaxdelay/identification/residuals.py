@@ -25,15 +25,16 @@ class Whiteness(NamedTuple):
         return self.p_value < 0.01 / len(self.p_value)
 
 
-def whiteness(likelihood: Likelihood, inputs: bool = True) -> Whiteness:
-    """Without `inputs`, only the errors' own past is tried."""
+def whiteness(likelihood: Likelihood, inputs: bool = True, ahead: bool = False) -> Whiteness:
+    """Without `inputs`, only the errors' own past is tried. With `ahead`, only the inputs' future is."""
     log, count = likelihood.log, likelihood.count // likelihood.log.p
     edges = lag_edges(round(log.duration / log.step / 12), 4)
     edges = edges[: max(count // (4 * (log.p + log.m)), 2)]
     gram = 0.0
     for run, errors in likelihood.errors():
-        past = past_means(errors, edges), past_means(run.u[: inputs * log.m], edges)[:, -errors.shape[1] :]
-        rows = np.vstack([*past, errors])
+        own = past_means(errors[: log.p * (not ahead)], edges)
+        others = past_means(run.u[: log.m * inputs], 2 - edges[::-1] if ahead else edges)
+        rows = np.vstack([own, others[:, -errors.shape[1] :], errors])
         rows -= rows.mean(1, keepdims=True)
         gram = gram + rows @ rows.T
     k = len(gram) - log.p

@@ -55,12 +55,20 @@ class Search:
         slow = [(one, [one.scanned(each._replace(rate=one.rates[0], drift=False)) for each in plain]) for one, plain in starts]
         if fit is None or self.unexplained(fit) or not self.regressions[0].skip:
             fit = self.best(self.models(*slow, at_sensor=True, like=fit), fit)
-        if fit is not None:
-            fit = self.best((model for _, model in neighbours.humming(fit, self.problem, self.unexplained(fit))), fit, _PATIENCE)
+        for output in self.unexplained(fit)[:1] if fit else ():
+            fit = self.best(self.despite_a_hum(fit, output, simplest[0]), fit, _PATIENCE)
         if not self.separate and (fit is None or self.unexplained(fit)):
             starts = [(one, delayed) for one, plain in starts for delayed in self.state_delayed(one, plain)]
             fit = self.best(self.models(*starts, like=fit), fit, _PATIENCE)
         return fit
+
+    def despite_a_hum(self, fit: Estimate, output: int, order: int) -> list[Model]:
+        """A regression takes a strong periodic disturbance for a resonance, unless it has a sinusoid to hand."""
+        if not (omega := neighbours.hum(fit, output)):
+            return []
+        regressions = self.regressions[0].with_sinusoid(omega)
+        (model,) = self.models((regressions, self.equations(regressions, [order] * self.log.p)), like=fit)
+        return [one for _, one in neighbours.humming(model, self.log.step, output, omega)]
 
     def equations(self, regressions: Regressions, orders: list[int], zeros: int = 0) -> list[Equation]:
         """A regression for each output, with up to this many `zeros` for each input."""
@@ -124,9 +132,10 @@ class Search:
     def larger(self, fit: Estimate, fresh: bool) -> Proposals:
         """What may account for errors that are not white: more of the plant, or more disturbances."""
         outputs, model = self.unexplained(fit), fit.model
-        # A model with all the zeros it can have may be imitating a larger one. Its disturbance then takes up
-        # the difference, and leaves white errors.
-        if fresh and (outputs or (model.relative_degree() == 1 and any(key.power for key in model.of(Kind.INPUT)))):
+        # A slow disturbance can take up what a model lacks, and leave white errors. That is dangerous if it is
+        # an unstable mode, and likely if the model has all the zeros that it can have.
+        doubtful = self.problem.unseen_feedback and bool(model.of(Kind.RATE))
+        if fresh and (outputs or doubtful or model.imitates):
             yield from self.afresh(fit, outputs or list(range(self.log.p)))
         if outputs:
             yield from neighbours.noisier(fit, self.problem, outputs)

@@ -5,6 +5,7 @@ The likelihood has many local minima in a delay, so this scan is what makes the 
 an ARMAX model whose observer poles all lie at `rate`, and its residual ranks it fairly under feedback.
 """
 
+import copy
 import functools
 import itertools
 import math
@@ -49,7 +50,14 @@ class Regressions:
         self.mask = np.concatenate([np.arange(-most, length) >= skip for length in lengths]) * 1.0
         self.length = scipy.fft.next_fast_len(len(self.mask), real=True)
         self.mask_spectrum = scipy.fft.rfft(self.mask, self.length)
+        self.nuisance = self.mask[None]
         self.chains: dict[tuple[int, float], list[np.ndarray]] = {}
+
+    def with_sinusoid(self, omega: float) -> "Regressions":
+        """Regressions that allow for a sinusoid of this frequency in the outputs."""
+        other, phase = copy.copy(self), omega * self.log.step * np.arange(len(self.mask))
+        other.nuisance = np.vstack([self.mask, np.cos(phase), np.sin(phase)])
+        return other
 
     @property
     def rates(self) -> list[float]:
@@ -77,9 +85,9 @@ class Regressions:
         return _shifted(rows, term.lag - _lead(equation, term))
 
     def _columns(self, equation: Equation) -> list[np.ndarray]:
-        """The regressors of the output's own past, of each term and of the offset, and then the target."""
+        """The regressors of the output's own past, of each term and of the offsets, and then the target."""
         own = self._filtered(equation, Term(Kind.OUTPUT, equation.output, equation.order))
-        return [-own[:-1], *(self._filtered(equation, term) for term in equation.terms), self.mask, own[-1]]
+        return [-own[:-1], *(self._filtered(equation, term) for term in equation.terms), self.nuisance, own[-1]]
 
     def gains(self, equation: Equation, terms: tuple[Term, ...]) -> Float[np.ndarray, " lags"]:
         """The share of the equation's residual that these further terms explain, at each common lag."""
@@ -92,7 +100,7 @@ class Regressions:
         weights = np.linalg.solve(gram[:-1, :-1], gram[:-1, -1])
         left, count = max(gram[-1, -1] - gram[-1, :-1] @ weights, 1e-300), self.mask.sum()
         criterion = count * math.log(left / count) + len(weights) * math.log(count)
-        return equation._replace(weights=weights[:-1], criterion=criterion)
+        return equation._replace(weights=weights[: -len(self.nuisance)], criterion=criterion)
 
     def _gains(self, fixed: np.ndarray, moving: np.ndarray) -> Float[np.ndarray, " lags"]:
         """How much of the last of `fixed` the rows `moving` explain beyond the others, at each lag."""

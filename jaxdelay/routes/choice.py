@@ -103,7 +103,7 @@ class Route:
             if found.sinusoids == 1:
                 return True
             # An input moves the derivative of a state at once, or after its delay.
-            if found.unusable or (alone and not found.status and found.estimate and found.estimate.model.relative_degree(1 / found.samples.step) > 1):
+            if (found.unusable and (alone or regress().code)) or (alone and not found.status and found.estimate and found.estimate.model.relative_degree(1 / found.samples.step) > 1):
                 return False
             # A log that is too weak for a model of the whole state is too weak for any other.
             if (code := regress().code) and (alone or code != LearnStatus.UNCERTAIN):
@@ -116,10 +116,16 @@ class Route:
             if start is None or code or (white and not alone):
                 return white
             found.start = dataclasses.replace(start.model, fixed=frozenset())
+            # Instruments stand a disturbance that unseen feedback passes on, and the likelihood does not.
+            instrumented = bool(regress().survey.disturbed) and not found.open_loop
+            if instrumented and found.unseen_feedback:
+                return True
             if found.estimate is None or found.status:
-                return white
+                return white or instrumented
             model = found.estimate.model
             if white and not (model.of(Kind.RATE) and start.likelihood.variance > (2 * _NEGLIGIBLE) ** 2):
+                return True
+            if instrumented and model.whole_state and all(model.values[key] > 0 for key in model.of(Kind.RATE)):
                 return True
             rival = estimate(model.edited(origin=False, skip=start.model.skip), problem, tolerance=3)
             return rival is None or start.likelihood.variance < _MATERIAL * rival.likelihood.variance

@@ -152,7 +152,7 @@ def _judged(found: Identification, fit: Fit, weights: Any, options: Any, filtere
         return _designed(plant, weights, options, True, 1.0, 1.0), Caution()
     filtered = filtered or plant.C is not None or bool(plant.loads or estimate.model.of(Kind.RATE))
     design = functools.partial(_designed, plant, weights, options, filtered)
-    return safest_best(design, Witness(estimate, found.arrays, found.open_loop), float(found.log.dt), *weights)
+    return safest_best(design, Witness(estimate, found.open_loop, found.unseen_feedback), float(found.log.dt), *weights)
 
 
 def _designed(plant: DelaySystem, weights: Any, options: Any, filtered: bool, effort: Any, noise: Any) -> Design:

@@ -11,21 +11,19 @@ from ..data.samples import Samples, prepare
 from ..identification import excitation, plants
 from ..identification.elements import elements
 from ..identification.estimation import Estimate, Problem, significance
-from ..identification.model import Kind, Model, modes
+from ..identification.model import Kind, Model
 from ..identification.operating_point import OperatingPoint, operating_point
-from ..identification.residuals import whiteness
 from ..identification.selection import select
 from ..learning.layout import distinct_delays
 from ..linear.plant import DelaySystem
 from ..refusals import LearnStatus
 from ..results import JaxdelayError, Result
 from ..trajectory import Trajectory
+from ..validation import hidden_modes
 from ..validation.fit import Fit, StandardErrors
 
 MOST_OUTPUTS, MOST_INPUTS, MOST_ORDER = 8, 8, 32
-# Under feedback, the share of a rejected model's errors that the inputs may predict.
-_MOST_SHARE = 0.1
-# An input's effect, in standard errors. The search over delays and poles finds a few of them by chance.
+# An input's effect, in standard errors. Unless it is steps, a resonance can find a few of them by chance.
 _LEAST_SIGNIFICANCE = 7
 
 
@@ -98,7 +96,7 @@ class Identification:
         samples, request, T = self.samples, self.request, self.samples.time_unit
         longest = samples.duration / 2 if request.longest is None else min(request.longest / T, samples.duration / 2)
         undelayed = tuple(range(self.log.m)) if request.delayed_input is False else ()
-        return Problem(samples, longest, None if request.given is None else request.given / T, undelayed, request.order, max(request.order or 0, 8))
+        return Problem(samples, longest, None if request.given is None else request.given / T, undelayed, request.order, max(request.order or 0, 8), self.unseen_feedback)
 
     @functools.cached_property
     def unusable(self) -> LearnStatus:
@@ -117,12 +115,12 @@ class Identification:
         assert self.estimate is not None
         return operating_point(self.estimate.likelihood, self.log.m, self.request.setpoint)
 
-    @property
+    @functools.cached_property
     def status(self) -> LearnStatus:
         if self.estimate is None:
             return self.unusable or (LearnStatus.WRONG_ORDER if self.request.order else LearnStatus.TOO_SHORT)
         model = self.estimate.model
-        if any(significance(self.estimate, j) < _LEAST_SIGNIFICANCE for j in range(self.log.m)):
+        if any(significance(self.estimate, j) <= _LEAST_SIGNIFICANCE * (not self.open_loop) for j in range(self.log.m)):
             return LearnStatus.INEFFECTIVE_INPUT
         if model.longest_delay >= 0.999 * self.problem.ceiling:
             return LearnStatus.DELAY_NOT_FOUND
@@ -130,8 +128,8 @@ class Identification:
         unknowns = sum(key.kind <= Kind.OUTPUT or key.kind == Kind.DELAY for key in model.free) / (self.samples.p * self.log.m)
         if self.sinusoids < excitation.MANY and 2 * self.sinusoids < unknowns + 3:
             return LearnStatus.ONE_SINUSOID
-        if self._may_hide_a_mode():
-            return LearnStatus.UNEXPLAINED
+        if not self.open_loop and (hidden := hidden_modes.refusal(self.estimate, self.unseen_feedback)):
+            return hidden
         return LearnStatus.SUCCESS if self.point.held else LearnStatus.NO_EQUILIBRIUM
 
     @functools.cached_property
@@ -139,19 +137,9 @@ class Identification:
         said = self.request.open_loop
         return excitation.are_steps(self.log.stretches, self.log.m) if said is None else said
 
-    def _may_hide_a_mode(self) -> bool:
-        """Whether the misfit could be an unstable mode that the experiment's feedback held down.
-
-        Without feedback a bounded log rules that out. With it, a plant that is unstable already must be
-        explained, and any other nearly so.
-        """
-        assert self.estimate is not None
-        share, rejected = self.estimate.whiteness.share, self.estimate.whiteness.rejected
-        if not rejected.any() or self.open_loop:
-            return False
-        # A mode that the input holds down is one that the input moves.
-        by_inputs = share - whiteness(self.estimate.likelihood, inputs=False).share
-        return by_inputs[rejected].max() > _MOST_SHARE or modes(self.estimate.model)[0].real.max() * self.samples.duration > 3
+    @functools.cached_property
+    def unseen_feedback(self) -> bool:
+        return not self.open_loop and not excitation.reads_the_outputs(self.samples, self.log.m)
 
     @functools.cached_property
     def arrays(self) -> tuple[plants.Arrays, plants.Arrays]:

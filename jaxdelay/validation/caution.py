@@ -52,7 +52,8 @@ def safest_best(
 
     optimal, first = tried(1.0, 1.0)
     caution = Caution(margin=first.margin, optimum_margin=first.margin, frequency=first.frequency)
-    if first.safe or not optimal.result.ok:
+    # If the plant may be unstable without the model's knowing, a gentler controller is no safer.
+    if first.safe or not optimal.result.ok or witness.doubts_the_plant:
         return optimal, caution
     sensors = optimal.controller.plant.disturbance.V / (witness.log.step * witness.log.time_unit)
     found, rungs = [], _RUNGS

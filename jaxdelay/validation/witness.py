@@ -14,6 +14,7 @@ is never below 50%, so a loop must not depend on frequencies where the log is si
 and as large as the marginal likelihood finds, which is how a resonance that the model lacks comes in.
 """
 
+import functools
 import itertools
 from typing import NamedTuple
 
@@ -24,7 +25,8 @@ from jaxtyping import Complex, Float, Int
 from ..data.lags import lag_edges, past_means
 from ..identification.estimation import Estimate, regularised
 from ..identification.model import modes
-from ..identification.plants import Arrays
+from ..identification.plants import Arrays, arrays, with_slopes
+from ..identification.neighbours import with_free_poles
 from ..linear.discrete import Filter, in_blocks
 from ..linear.sampled import SampledController
 
@@ -57,11 +59,12 @@ class Verdict(NamedTuple):
 
 
 class Witness:
-    """`plant` holds the fitted plant's matrices, and their derivatives in the fit's parameters."""
-
-    def __init__(self, fit: Estimate, plant: tuple[Arrays, Arrays], open_loop: bool):
-        likelihood, root = fit.likelihood, np.linalg.inv(np.linalg.cholesky(regularised(fit.information)))
-        self.plant = plant = plant[0], {name: np.tensordot(root, slope, 1) for name, slope in plant[1].items()}
+    def __init__(self, fit: Estimate, open_loop: bool, unseen_feedback: bool):
+        likelihood, wide = fit.likelihood, with_free_poles(fit)
+        values, slopes = with_slopes(wide, functools.partial(arrays, wide.model, likelihood.log, 1.0, None))
+        root = np.linalg.inv(np.linalg.cholesky(regularised(wide.information)))
+        # The plant's matrices, and their changes along independent errors of one standard deviation.
+        self.plant = plant = values, {name: np.tensordot(root, slope, 1) for name, slope in slopes.items()}
         self.log = log = likelihood.log
         # A log without feedback shows that the plant's own poles do not grow. With it, they may be anywhere
         # that the fit allows, but fast ones matter only through the loop.
@@ -78,7 +81,11 @@ class Witness:
         self.from_y, self.from_u = whiten @ (np.eye(p) - through[..., :p]), whiten @ through[..., p:]
 
         self.inputs = np.unique(channels)[p:] - p
-        memory = min(longest // 12, round(4 / log.step))
+        # An unstable mode that the model lacks shows as an error with a long memory.
+        self.doubts_the_plant = unseen_feedback
+        memory = longest // 4 if unseen_feedback else min(longest // 12, round(4 / log.step))
+        reached = fit.model.reaches()[:, self.inputs]
+        self.shown = self.from_u[:, :, self.inputs] * reached
         fine, coarse = (lag_edges(memory, per_octave) for per_octave in (4, 1))
         self.edges, smooth = [fine], [_spread(fine, coarse)]
         for j in self.inputs:
@@ -93,7 +100,7 @@ class Witness:
             alone = [z * (channels == p + j)[:, None] for j in self.inputs]
             vs = np.array([shown(in_blocks(one, shown.length), 0.0)[0, :, : z.shape[1]] for one in alone])
             for i in range(p):
-                inputs = (past_means(v[i : i + 1], edges) for v, edges in zip(vs, self.edges[1:], strict=True))
+                inputs = (past_means(v[i : i + 1], edges) for v, edges in zip(vs * reached.T[..., None], self.edges[1:], strict=True))
                 rows = np.vstack([past_means(errors[i : i + 1], fine), *(one[:, -errors.shape[1] :] for one in inputs), errors[i]])
                 rows -= rows.mean(1, keepdims=True)
                 grams[i] = grams[i] + rows @ rows.T
@@ -109,7 +116,7 @@ class Witness:
         y = np.linalg.inv(self.from_y - self.from_u[..., :m] @ feedback)
         u = np.pad(feedback @ y, ((0, 0), (0, log.m - m), (0, 0)))
         lags = [_bins(edges, omega) for edges in self.edges]
-        shown = self.from_u[:, :, self.inputs, None] * u[:, None, self.inputs]
+        shown = self.shown[..., None] * u[:, None, self.inputs]
         by_inputs = np.concatenate([lag[:, None, :, None] * shown[:, :, None, k] for k, lag in enumerate(lags[1:])], 2)
         k = lags[0].shape[1]
         colour = 1 - lags[0] @ self.weights[:, :k].T

@@ -73,7 +73,9 @@ class Process:
         self.V = self.noise**2 * np.eye(len(self.H))
 
     def optimal(self, factor=1):
-        return optimal_law(self.A, self.B, self.C, self.push @ self.push.T, self.V, 0 * self.C.T, factor * self.R)
+        return optimal_law(
+            self.A, self.B, self.C, self.push @ self.push.T, self.V, 0 * self.C.T, factor * self.R
+        )
 
     def loop(self, law):
         """(A, B, C, D) from the sensors' noise to u. The plant's states come first."""
@@ -127,7 +129,10 @@ def _matrix(elements):
     """A transfer matrix of (F, column, dead time). Each load moves only the output of its own number."""
     flat = [(i, j, *element) for i, row in enumerate(elements) for j, element in enumerate(row)]
     F = scipy.linalg.block_diag(*(one[2] for one in flat))
-    columns, firsts = (scipy.linalg.block_diag(*parts) for parts in zip(*((one[3], np.eye(len(one[3]))[0]) for one in flat), strict=True))
+    columns, firsts = (
+        scipy.linalg.block_diag(*parts)
+        for parts in zip(*((one[3], np.eye(len(one[3]))[0]) for one in flat), strict=True)
+    )
     outputs, inputs = (np.eye(len(elements))[[one[k] for one in flat]] for k in (0, 1))
     paths = [(column, one[1], one[4]) for column, one in zip(columns, flat, strict=True)]
     return F, paths, columns.T @ (inputs * outputs), outputs.T @ firsts
@@ -146,14 +151,28 @@ def _regenerative(w, damping, share, delay):
 def draw(seed, kind):
     rng = np.random.default_rng([seed, 1])
     slow, fast, dead = rng.uniform(20, 60), rng.uniform(3, 12), rng.uniform(3, 25)
-    w, damping, rate = 2 * np.pi / rng.uniform(40, 100), rng.uniform(0.05, 0.3), 20 if kind == "finely sampled" else 1
+    w, damping, rate = (
+        2 * np.pi / rng.uniform(40, 100),
+        rng.uniform(0.05, 0.3),
+        20 if kind == "finely sampled" else 1,
+    )
     if kind in ("column", "three outputs"):
         p = 2 if kind == "column" else 3
         gains = np.eye(p) + (np.tri(p, k=-1) - np.tri(p, k=-1).T) * rng.uniform(0.3, 0.7, (p, p))
-        parts = _matrix([[(*_chain(_lags(rng.uniform(15, 50)), [gain]), rng.uniform(2, 20)) for gain in row] for row in gains])
+        parts = _matrix(
+            [
+                [(*_chain(_lags(rng.uniform(15, 50)), [gain]), rng.uniform(2, 20)) for gain in row]
+                for row in gains
+            ]
+        )
     elif kind == "shared unstable mode":
         F = np.array([[0.5 / slow, 0.5 / slow, 0], [0, -1 / fast, 1 / fast], [0, 0, -2 / fast]])
-        parts = F, [(np.eye(3)[2] * 2 / fast, 0, dead / 2)], np.eye(3)[:, 2:] * 2 / fast, np.array([[1, 0, 0], [1, 0.5, 0]])
+        parts = (
+            F,
+            [(np.eye(3)[2] * 2 / fast, 0, dead / 2)],
+            np.eye(3)[:, 2:] * 2 / fast,
+            np.array([[1, 0, 0], [1, 0.5, 0]]),
+        )
     else:
         element = {
             "inverse response": lambda: (*_chain(_lags(slow, fast, 3), [1, -rng.uniform(4, 12)]), dead / 2),
@@ -161,12 +180,24 @@ def draw(seed, kind):
             "resonance": lambda: (*_chain(Polynomial([1, 2 * damping / w, w**-2])), dead),
             "unstable": lambda: (*_chain(_lags(fast / 2) * Polynomial([-1, 2 * slow])), dead / 2),
             "four lags": lambda: (*_chain(_lags(slow, 2 * fast, fast, rng.uniform(2, 6))), dead / 2),
-            "state delay": lambda: (*_regenerative(w, damping, rng.uniform(0.2, 0.8), rng.uniform(2, 5) / w), 0.0),
+            "state delay": lambda: (
+                *_regenerative(w, damping, rng.uniform(0.2, 0.8), rng.uniform(2, 5) / w),
+                0.0,
+            ),
             "finely sampled": lambda: (*_chain(_lags(rate * slow, rate * fast)), rate * dead / 2),
         }.get(kind, lambda: (*_chain(_lags(slow, fast)), dead))()
         parts = _matrix([[element]])
-    levels = rng.uniform(0.2, 0.5), rate * rng.uniform(100, 400), rng.uniform(0.005, 0.03), 10 ** rng.uniform(-2, -1)
-    return Process(kind, *parts, *levels, hold_time=rate * (150 if kind == "under PI" else 40)), (slow, fast, dead)
+    levels = (
+        rng.uniform(0.2, 0.5),
+        rate * rng.uniform(100, 400),
+        rng.uniform(0.005, 0.03),
+        10 ** rng.uniform(-2, -1),
+    )
+    return Process(kind, *parts, *levels, hold_time=rate * (150 if kind == "under PI" else 40)), (
+        slow,
+        fast,
+        dead,
+    )
 
 
 def experiment(seed, kind=None, samples=3000):
@@ -179,4 +210,6 @@ def experiment(seed, kind=None, samples=3000):
         law = Law(np.eye(1), np.eye(1), -gain / min(slow, 8 * dead) * np.eye(1), -gain * np.eye(1))
         return plant, plant.log(rng, samples, law, set_point=True)
     closed = rng.random() < 0.5 or np.linalg.eigvals(plant.F).real.max() > -1e-9
-    return plant, plant.log(rng, samples * (20 if kind == "finely sampled" else 1), plant.optimal(30) if closed else None)
+    return plant, plant.log(
+        rng, samples * (20 if kind == "finely sampled" else 1), plant.optimal(30) if closed else None
+    )

@@ -88,7 +88,9 @@ def true_excess(plant, controller, Q, R, size=10):
         # The observer reads the first states and the inputs, and starts at zero.
         seen = controller.K0.shape[1]
         B, Bd = (np.insert(part, [seen] * (n - seen), 0, -1) for part in (observer.B, observer.Bd))
-        reads = B @ model.past(0) + sum(part @ model.past(tau) for part, tau in zip(Bd, observer.tau, strict=True))
+        reads = B @ model.past(0) + sum(
+            part @ model.past(tau) for part, tau in zip(Bd, observer.tau, strict=True)
+        )
         F = np.block([[F, np.zeros((d, observer.n))], [reads[:, :d], observer.A]])
         G, K = np.vstack([G, reads[:, d:]]), np.hstack([K, observer.C])
     if np.linalg.eigvals(F - G @ K).real.max() >= 0:

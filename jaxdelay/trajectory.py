@@ -66,7 +66,10 @@ class Trajectory(eqx.Module):
     def filled(self, **arrays: Any) -> "Trajectory":
         """With these arrays in place, unchecked."""
         return eqx.tree_at(
-            lambda data: [getattr(data, name) for name in arrays], self, list(arrays.values()), is_leaf=lambda leaf: leaf is None
+            lambda data: [getattr(data, name) for name in arrays],
+            self,
+            list(arrays.values()),
+            is_leaf=lambda leaf: leaf is None,
         )
 
 

@@ -76,7 +76,10 @@ def _frozen_loop(
     )
     own, fixed = len(shares), DelaySystem(plant.A, plant.B, tau=0.0)
     if own < len(plant.tau):
-        fixed, u_basis = DelaySystem(plant.A, plant.B, tau=plant.tau[own:], Bd=plant.Bd[own:]), lifting.u_basis
+        fixed, u_basis = (
+            DelaySystem(plant.A, plant.B, tau=plant.tau[own:], Bd=plant.Bd[own:]),
+            lifting.u_basis,
+        )
     memory = Lifting(x_basis, u_basis, plant.n, plant.m, law.integral, lifting.unread)
     model = LiftedModel.of(fixed, memory)
     F, G, K = model.F, model.G, model.from_z(memory.gain(law))

@@ -48,7 +48,9 @@ def roots(
         basis_size: Legendre functions per piece of history. By default it grows as far as is needed.
         throw: Whether a size that is too small raises. Otherwise the roots are NaN.
     """
-    return rightmost(*state_feedback(plant, controller), checks.count("count", count, 250), basis_size, throw)[0]
+    return rightmost(
+        *state_feedback(plant, controller), checks.count("count", count, 250), basis_size, throw
+    )[0]
 
 
 def spectral_abscissa(

@@ -45,8 +45,15 @@ def add_log_arguments(parser: argparse.ArgumentParser) -> None:
             metavar="A,B",
             help=f"the {kind} columns, by name or by position from 0",
         )
-    parser.add_argument("--loads", type=names, metavar="A,B", help="the columns of measured disturbances, which are fed forward")
-    parser.add_argument("--order", type=int, help="the plant's number of states (default: found from the log)")
+    parser.add_argument(
+        "--loads",
+        type=names,
+        metavar="A,B",
+        help="the columns of measured disturbances, which are fed forward",
+    )
+    parser.add_argument(
+        "--order", type=int, help="the plant's number of states (default: found from the log)"
+    )
     delay = parser.add_mutually_exclusive_group()
     delay.add_argument("--tau", type=numbers, help="the delay or delays (default: found from the log)")
     delay.add_argument("--max-tau", type=float, help="look for unknown delays up to this")
@@ -87,7 +94,10 @@ def read_runs(args: argparse.Namespace) -> list[Any]:
     options: Any = {
         name: value for name in ("dt", *_READER_OPTIONS) if (value := getattr(args, name)) is not None
     }
-    runs = [read_log(path, states=args.states, inputs=args.inputs, loads=args.loads, **options) for path in args.logs]
+    runs = [
+        read_log(path, states=args.states, inputs=args.inputs, loads=args.loads, **options)
+        for path in args.logs
+    ]
     return [dataclasses.replace(run, hold=args.hold) for run in runs]
 
 

@@ -7,7 +7,11 @@ from . import arguments
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     arguments.add_log_arguments(parser)
-    parser.add_argument("--method", choices=["state", "outputs"], help="whether the columns are the whole state (default: the log decides)")
+    parser.add_argument(
+        "--method",
+        choices=["state", "outputs"],
+        help="whether the columns are the whole state (default: the log decides)",
+    )
     arguments.add_plot_argument(parser, "fit.png")
 
 

@@ -65,7 +65,11 @@ def run(args: argparse.Namespace) -> None:
         save(args.out, law)
     if args.tau is None:
         delays = ", ".join(f"{tau:.5g}" for tau in law.plant.tau if tau)
-        print(f"Found the delay{'s' * (',' in delays)} {delays} in the log.\n" if delays else "Found no delay.\n")
+        print(
+            f"Found the delay{'s' * (',' in delays)} {delays} in the log.\n"
+            if delays
+            else "Found no delay.\n"
+        )
     print(design.report)
     print(f"\nstates {', '.join(law.state_names or ())}; inputs {', '.join(law.input_names or ())}")
     if law.observer is None:
@@ -99,5 +103,7 @@ def _draw(path: Path, runs: list[Any], design: Any) -> None:
             start = simulate(plant, ts, plant.x_op + spread, controller=law)
             plots.responses(start, response).set_title("The learned loop, simulated from an offset")
         else:
-            step = simulate(plant, ts, plant.x_op, controller=law, setpoint=law.x_op + spread * (np.arange(plant.p) == 0))
+            step = simulate(
+                plant, ts, plant.x_op, controller=law, setpoint=law.x_op + spread * (np.arange(plant.p) == 0)
+            )
             plots.responses(step, response).set_title("The learned loop, simulated after a set-point step")

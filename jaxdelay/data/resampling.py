@@ -54,7 +54,9 @@ def as_runs(data: Any) -> list[Trajectory]:
             "data must be a Trajectory or a list of them. Make one with Trajectory(ts, xs, us) or read_log."
         )
     shapes = {(run.xs.shape[1:], run.us.shape[1:], np.shape(run.loads)[1:]) for run in runs}
-    names = {(run.state_names, (run.input_names or ()) + (run.load_names or ())) for run in runs if run.state_names}
+    names = {
+        (run.state_names, (run.input_names or ()) + (run.load_names or ())) for run in runs if run.state_names
+    }
     if len(shapes) > 1 or len({tuple(map(str.casefold, x + u)) for x, u in names}) > 1:
         raise JaxdelayError(
             f"Every run must have the same states, inputs and loads in the same order, but they have "

@@ -72,7 +72,9 @@ class Samples(NamedTuple):
         if self.size <= most:
             return self
         length = most // min(len(self.runs), 4)
-        parts = [Run(y[:, k : k + length], u[:, k : k + length]) for y, u in self.runs for k in _cuts(y, length)]
+        parts = [
+            Run(y[:, k : k + length], u[:, k : k + length]) for y, u in self.runs for k in _cuts(y, length)
+        ]
         parts.sort(key=lambda part: -np.abs(np.diff(part.u)).sum())
         kept = np.cumsum([part.y.shape[1] for part in parts]) <= most
         return self._replace(runs=parts[: kept.sum()])
@@ -112,7 +114,9 @@ def prepare(stretches: list[Stretch], dt: float, hold: bool | None, loads: int) 
 def _power(signals: list[np.ndarray], order: int) -> Float[np.ndarray, " channels"]:
     """The mean square of each channel's differences of this order."""
     differences = [np.diff(signal, order) for signal in signals]
-    return sum(np.einsum("ct,ct->c", one, one) for one in differences) / sum(one.shape[1] for one in differences)
+    return sum(np.einsum("ct,ct->c", one, one) for one in differences) / sum(
+        one.shape[1] for one in differences
+    )
 
 
 def _block_means(signal: np.ndarray, factor: int) -> np.ndarray:
@@ -159,7 +163,9 @@ def pull_back(log: Samples, gradients: list[Run], stretches: list[Stretch]) -> l
             spread = np.repeat(by_y[:, 2:], factor, 1) / factor
             y[:, : spread.shape[1]], u[:, 0] = spread, by_u[:, 0]
             y[:, :factor] += by_y[:, :2].sum(1, keepdims=True) / factor
-            for row, spread, held in zip(u, np.repeat(by_u[:, 1:], factor, 1) / factor, log.held, strict=True):
+            for row, spread, held in zip(
+                u, np.repeat(by_u[:, 1:], factor, 1) / factor, log.held, strict=True
+            ):
                 for shift in 0, held:
                     times = np.clip(np.arange(len(spread)) - factor // 2 - shift, 0, len(row) - 1)
                     row += np.bincount(times, spread, len(row)) / 2

@@ -20,7 +20,9 @@ def _resolvent(plant: DelaySystem, omega: Any) -> tuple[Any, Any]:
     """The outputs' response to a push on x', and to the inputs."""
     xp = checks.namespace(plant, omega)
     lags = xp.exp(-1j * omega * plant.tau)[:, None, None]
-    pushed = plant.output_matrix @ xp.linalg.inv(1j * omega * np.eye(plant.n) - plant.A - (lags * plant.Ad).sum(0))
+    pushed = plant.output_matrix @ xp.linalg.inv(
+        1j * omega * np.eye(plant.n) - plant.A - (lags * plant.Ad).sum(0)
+    )
     return pushed, pushed @ (plant.B + (lags * plant.Bd).sum(0))
 
 
@@ -40,13 +42,23 @@ def assume(plant: DelaySystem, R: Any, intensity: Any, noise: Any, time: Float[A
     xp, (n, m), p = checks.namespace(plant, R, intensity, noise, time), plant.B.shape, plant.p
     own, omega = plant.disturbance, 1 / time
     if own is None:
-        own = Disturbance(np.zeros((0, 0)), np.zeros((n, 0)), np.zeros((p, 0)), np.zeros((n, n)), None, omega / _PERSISTENCE * np.ones(plant.loads), np.array(np.inf))
+        own = Disturbance(
+            np.zeros((0, 0)),
+            np.zeros((n, 0)),
+            np.zeros((p, 0)),
+            np.zeros((n, n)),
+            None,
+            omega / _PERSISTENCE * np.ones(plant.loads),
+            np.array(np.inf),
+        )
     omega = xp.minimum(omega, own.band)
     A, B, C, W, V = own.A, own.B, own.C, own.W, own.V if noise is None else noise
     reach = xp.abs(_resolvent(plant, omega)[1]) ** 2
     if intensity is not None:
         A, B, C, W = A[:0, :0], B[:, :0], C[:, :0], intensity
-    shown, fast = (spectrum(plant, Disturbance(A, B, C, W, V, own.load_rates, own.band), k * omega) for k in (1, 10))
+    shown, fast = (
+        spectrum(plant, Disturbance(A, B, C, W, V, own.load_rates, own.band), k * omega) for k in (1, 10)
+    )
     if V is None:
         level = reach @ (1 / R.diagonal()) if intensity is None else shown
         V = xp.diag(xp.where(level > 0, level, level.max() + ~level.any()))
@@ -57,10 +69,19 @@ def assume(plant: DelaySystem, R: Any, intensity: Any, noise: Any, time: Float[A
     # A filter never corrects a mode that no noise moves, so there is a little at the inputs and on what the
     # sensors read. Beside the user's own intensity it is only a trace.
     read = xp.linalg.pinv(plant.output_matrix / floor[:, None] ** 0.5) * omega
-    W = W + (_FAINT if intensity is None else 1e-10) * xp.pad(entry * unit @ entry.T + read @ read.T, (0, len(A)))
-    missing = xp.maximum(1 - ((shown + V.diagonal()) / floor - 1)[clarity.argmax(0)], 0) * (intensity is None)
-    kept = np.arange(m) if is_traced(missing) and intensity is None else np.flatnonzero(False if is_traced(missing) else missing > 1e-3)
+    W = W + (_FAINT if intensity is None else 1e-10) * xp.pad(
+        entry * unit @ entry.T + read @ read.T, (0, len(A))
+    )
+    quiet = xp.maximum(2 - (shown + V.diagonal()) / floor, 0)[:, None] * (clarity * unit > _FAINT)
+    missing = (quiet / xp.maximum(clarity * unit, _FAINT)).max(0) * (intensity is None)
+    kept = (
+        np.arange(m)
+        if is_traced(missing) and intensity is None
+        else np.flatnonzero(False if is_traced(missing) else missing > 1e-3)
+    )
     k = len(kept)
     A = xp.pad(A, (0, k)) - xp.diag(xp.append(np.zeros(len(A)), omega / _PERSISTENCE * np.ones(k)))
     W = xp.pad(W, (0, k)) + xp.diag(xp.append(np.zeros(len(W)), (missing * unit)[kept] * omega**2))
-    return Disturbance(A, xp.hstack([B, entry[:, kept]]), xp.pad(C, ((0, 0), (0, k))), W, V, own.load_rates, own.band)
+    return Disturbance(
+        A, xp.hstack([B, entry[:, kept]]), xp.pad(C, ((0, 0), (0, k))), W, V, own.load_rates, own.band
+    )

@@ -126,7 +126,9 @@ def lqg(
         weights = weights._replace(integral_weight=xp.diag(Q.diagonal()[held] / (4 * lasting[held]) ** 2))
     before = 0 if plant.disturbance is None or disturbance is not None else len(plant.disturbance.A)
     assumed = assume(plant, R, disturbance, noise, time)
-    plant = plant.replaced(disturbance=replace(assumed, V=checks.weight("caution", caution, 1, definite=True) * assumed.V))
+    plant = plant.replaced(
+        disturbance=replace(assumed, V=checks.weight("caution", caution, 1, definite=True) * assumed.V)
+    )
     regulated = _with_loads(with_disturbance(plant, assumed), assumed)
     solve = functools.partial(_design, plant, regulated, weights)
     trial, _, unresolved = refine(solve, regulated, None, (), basis_size, coarse=True)
@@ -155,7 +157,9 @@ def _optimum(F: Square, G: Any, W: Square, R: Square) -> tuple[Any, Square, Any]
 def _at_rest(lifting: Lifting, x: Float[Any, "n k"], u: Float[Any, "m k"]) -> Float[Any, "d k"]:
     """The lifted state after a long time at each column of x under that of u."""
     xp = checks.namespace(lifting, x, u)
-    return xp.vstack([x, xp.kron(lifting.x_basis.integrals[:, None], x), xp.kron(lifting.u_basis.integrals[:, None], u)])
+    return xp.vstack(
+        [x, xp.kron(lifting.x_basis.integrals[:, None], x), xp.kron(lifting.u_basis.integrals[:, None], u)]
+    )
 
 
 def _padded(lifting: Lifting, P: Square) -> Square:
@@ -189,7 +193,9 @@ def _with_loads(disturbed: DelaySystem, disturbance: Disturbance) -> DelaySystem
     if not loads:
         return disturbed
     into, m = np.eye(n + loads, n), disturbed.m - loads
-    A = into @ xp.hstack([disturbed.A, disturbed.B[:, m:]]) - xp.diag(xp.append(np.zeros(n), disturbance.load_rates))
+    A = into @ xp.hstack([disturbed.A, disturbed.B[:, m:]]) - xp.diag(
+        xp.append(np.zeros(n), disturbance.load_rates)
+    )
     Ad, Bd = into @ xp.dstack([disturbed.Ad, disturbed.Bd[..., m:]]), into @ disturbed.Bd[..., :m]
     return DelaySystem(A, into @ disturbed.B[:, :m], tau=disturbed.tau, Ad=Ad, Bd=Bd, C=disturbed.C @ into.T)
 
@@ -208,14 +214,21 @@ def _design(plant: DelaySystem, regulated: DelaySystem, weights: _Weights, lifti
     K, Ki = K[:, :k] @ live, K[:, k:]
 
     # The filter estimates the states other than the loads, and those of their histories that the plant reads.
-    read = np.ones(n, bool) if is_traced(plant.Ad) else np.pad(np.asarray(plant.Ad).any((0, 1)), (0, n - plant.n))
+    read = (
+        np.ones(n, bool)
+        if is_traced(plant.Ad)
+        else np.pad(np.asarray(plant.Ad).any((0, 1)), (0, n - plant.n))
+    )
     read[plant.n :] = False
     unknown = np.r_[np.ones(n), np.zeros(loads), np.tile(np.pad(read, (0, loads)), lifting.x_basis.dimension)]
     estimated = np.eye(lifting.dimension)[unknown.nonzero()]
     F, H, into = estimated @ F @ estimated.T, H @ estimated.T, np.eye(len(estimated), n)
     L, X, detectable = _optimum(F.T, H.T, into @ noise.W @ into.T, noise.V)
     known, order = with_disturbance(plant, noise), np.r_[plant.m : plant.m + loads, : plant.m]
-    B, Bd = xp.hstack([L.T, into @ known.B[:, order]]), xp.pad(into @ known.Bd[..., order], ((0, 0), (0, 0), (p, 0)))
+    B, Bd = (
+        xp.hstack([L.T, into @ known.B[:, order]]),
+        xp.pad(into @ known.Bd[..., order], ((0, 0), (0, 0), (p, 0))),
+    )
     system = DelaySystem(F - L.T @ H, B, tau=plant.tau, Bd=Bd, C=K @ estimated.T)
 
     x, u = equilibria(plant, priorities(Q, integral))
@@ -225,8 +238,19 @@ def _design(plant: DelaySystem, regulated: DelaySystem, weights: _Weights, lifti
     columns = np.eye(regulated.n, p + loads, p - n) * (np.arange(p + loads) >= p)
     K1 = Kernel(past.basis, past.weights @ columns) if loads else None
     point = {"x_op": plant.y_op, "u_op": plant.u_op, "load_op": plant.load_op}
-    controller = Controller(K[:, : regulated.n] @ columns, K1, Ku, Ki=Ki, integral=integral, plant=plant, observer=observer, **point)
+    controller = Controller(
+        K[:, : regulated.n] @ columns,
+        K1,
+        Ku,
+        Ki=Ki,
+        integral=integral,
+        plant=plant,
+        observer=observer,
+        **point,
+    )
     # The estimate is driven by the innovations, and so are the integrators, by the sensors' noise.
     driven = xp.vstack([live @ estimated.T @ L.T, np.eye(p)[list(integral)]])
     mean_cost = xp.trace(driven.T @ P @ driven @ noise.V) + xp.trace(Q @ H @ X @ H.T)
-    return Trial((controller, mean_cost, detectable, lifting.size), _padded(lifting, P[:k, :k]), found, np.False_)
+    return Trial(
+        (controller, mean_cost, detectable, lifting.size), _padded(lifting, P[:k, :k]), found, np.False_
+    )

@@ -116,8 +116,18 @@ def lqr(
     require_liftable(plant := getattr(plant, "plant", plant))
     if plant.disturbance is not None and (plant.C is not None or plant.loads):
         if initial is not None:
-            raise JaxdelayError("A plant fitted to outputs or loads has no first gain to iterate from. Leave `initial` out.")
-        return lqg(plant, Q, R, integral=integral, integral_weight=integral_weight, basis_size=basis_size, throw=throw)
+            raise JaxdelayError(
+                "A plant fitted to outputs or loads has no first gain to iterate from. Leave `initial` out."
+            )
+        return lqg(
+            plant,
+            Q,
+            R,
+            integral=integral,
+            integral_weight=integral_weight,
+            basis_size=basis_size,
+            throw=throw,
+        )
     Q, R = state_weight(Q, plant), checks.weight("R", R, plant.m, definite=True)
     integral, weight = integral_action(integral, integral_weight, Q, plant.m)
     first = None if initial is None else as_controller(initial, plant)

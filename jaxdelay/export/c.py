@@ -33,7 +33,9 @@ def to_c(sampled: SampledController, name: str = "controller") -> str:
         "high": np.minimum(law.high, largest),
     }
     if observer is not None:
-        arrays |= {f"observer_{key.lower()}": getattr(observer, key) for key in ("A", "B", "C", "reference", "rest")}
+        arrays |= {
+            f"observer_{key.lower()}": getattr(observer, key) for key in ("A", "B", "C", "reference", "rest")
+        }
         arrays |= {"observer_ages": np.array(observer.ages), "observer_channels": np.array(observer.channels)}
     state_names, input_names = (", ".join(map(_literal, names)) for names in law.names)
     template = string.Template(resources.files(__package__).joinpath("controller.c.in").read_text("ascii"))

@@ -108,7 +108,10 @@ def from_control(system: Any, dead_time: Any) -> DelaySystem:
     if isinstance(system, control.StateSpace):
         if system.D.any():
             raise JaxdelayError(PASSES_THROUGH)
-        whole, elements = (system.A, system.B, system.C), [(system.A, system.B[:, [j]], system.C[[i]]) for i, j in places]
+        whole, elements = (
+            (system.A, system.B, system.C),
+            [(system.A, system.B[:, [j]], system.C[[i]]) for i, j in places],
+        )
     else:
         elements = [markov_form(system.num[i][j], system.den[i][j]) for i, j in places]
         whole = elements[0] if p == m == 1 else None
@@ -117,11 +120,15 @@ def from_control(system: Any, dead_time: Any) -> DelaySystem:
         keys = places if is_traced(tau) else [(given[i, j], j) for i, j in places]
         firsts = np.array([keys.index(key) for key in dict.fromkeys(keys)])
         tau, sources = tau[firsts], firsts % m
-        A, B, C = joined(elements, [firsts.tolist().index(keys.index(key)) for key in keys], [i for i, _ in places], p)
+        A, B, C = joined(
+            elements, [firsts.tolist().index(keys.index(key)) for key in keys], [i for i, _ in places], p
+        )
     else:
         tau, sources = tau[:m], np.arange(m)
         A, B, C = whole or joined(elements, [j for _, j in places], [i for i, _ in places], p)
     if not len(A):
         raise JaxdelayError("The system has no states: it is zero, or a static gain. Add a lag.")
     Bd = B[None] if len(tau) == 1 else B.T[:, :, None] * np.eye(m)[sources][:, None]
-    return DelaySystem(A, np.zeros((len(A), m)), tau=tau, Bd=Bd, C=None if np.array_equal(C, np.eye(len(A))) else C)
+    return DelaySystem(
+        A, np.zeros((len(A), m)), tau=tau, Bd=Bd, C=None if np.array_equal(C, np.eye(len(A))) else C
+    )

@@ -49,7 +49,9 @@ def _rows(law: SampledController) -> Iterator[tuple[Any, ...]]:
 
 def _entries(owner: Any, prefix: str, terms: dict[str, Any]) -> Iterator[tuple[Any, ...]]:
     for term, labels in terms.items():
-        for place, value in zip(itertools.product(*labels), getattr(owner, term).ravel().tolist(), strict=True):
+        for place, value in zip(
+            itertools.product(*labels), getattr(owner, term).ravel().tolist(), strict=True
+        ):
             yield prefix + term, *place, value
 
 

@@ -131,7 +131,9 @@ def _decode(document: dict[str, Any]) -> Controller:
         fields[name] = Kernel(Legendre(kernel["ends"], kernel["size"]), kernel["weights"])
     fields |= {name: document.get(name) for name in ("load_op", "load_names")}
     if (observer := document.get("observer")) is not None:
-        fields["observer"] = Observer(_decode_plant(observer["system"]), *(observer[name] for name in _OBSERVER))
+        fields["observer"] = Observer(
+            _decode_plant(observer["system"]), *(observer[name] for name in _OBSERVER)
+        )
     return Controller(**fields, plant=document["plant"] and _decode_plant(document["plant"]))
 
 

@@ -122,7 +122,11 @@ def _tables(
 
 
 def _choose(
-    tables: Iterator[Table], states: Columns, inputs: Columns | None, loads: Columns | None, time: str | int | None
+    tables: Iterator[Table],
+    states: Columns,
+    inputs: Columns | None,
+    loads: Columns | None,
+    time: str | int | None,
 ) -> tuple[Table, list[int], list[int], list[int], list[int]]:
     """The first sheet or set of variables that has the columns, and their positions in it."""
     errors = []

@@ -41,7 +41,9 @@ def with_factor(model: Model, path: Path, zeros: Polynomial, shift: float) -> Mo
 def with_denominator(model: Model, block: int, denominator: Polynomial, gain: float) -> Model:
     """With all that enters the block multiplied by `gain`. Powers that its order does not allow are dropped."""
     order, own = len(denominator) - 1, model.of(*Kind, block=block)
-    changes = {Parameter(Kind.DENOMINATOR, block, power=k): value for k, value in enumerate(denominator[:0:-1])}
+    changes = {
+        Parameter(Kind.DENOMINATOR, block, power=k): value for k, value in enumerate(denominator[:0:-1])
+    }
     if Parameter(Kind.DENOMINATOR, block) not in model.values:
         del changes[Parameter(Kind.DENOMINATOR, block)]
     for key in own:
@@ -69,11 +71,15 @@ def without_poles(model: Model, block: int, poles: list[complex], zeros: bool) -
     for path in paths(model, block):
         old = numerator(model, path)
         shift, roots = factor[-2] / factor[-1], np.roots(old)
-        lost = roots[np.argsort(np.abs(np.log(np.abs(roots) + 1e-30) - np.log(abs(poles[0]))))[: len(poles) * zeros]]
+        lost = roots[
+            np.argsort(np.abs(np.log(np.abs(roots) + 1e-30) - np.log(abs(poles[0]))))[: len(poles) * zeros]
+        ]
         if len(lost) and np.isrealobj(cancelled := np.poly(lost)) and cancelled[-1]:
             shift -= cancelled[-2] / cancelled[-1]
             new = np.polydiv(old, cancelled / cancelled[-1])[0]
-            model = model.edited({path._replace(power=k): c for k, c in enumerate(new[::-1])}, terms(model, path))
+            model = model.edited(
+                {path._replace(power=k): c for k, c in enumerate(new[::-1])}, terms(model, path)
+            )
         model = with_factor(model, path, np.ones(1), shift)
     return with_denominator(model, block, np.polydiv(model.denominator(block), factor)[0], 1 / factor[-1])
 
@@ -123,7 +129,9 @@ def with_disturbance_moved(model: Model, old: Parameter, place: Parameter, rate:
     return moved.edited({size: math.log(_spectra(model, 2)[old].sum() / _spectra(moved, 2)[size].sum()) / 2})
 
 
-def _with_unit_disturbance(model: Model, place: Parameter, rate: float, damping: float) -> tuple[Model, Parameter]:
+def _with_unit_disturbance(
+    model: Model, place: Parameter, rate: float, damping: float
+) -> tuple[Model, Parameter]:
     size, shape = place._replace(signal=model.unused(Kind.SIZE)), {Kind.RATE: rate, Kind.DAMPING: damping}
     new = {Parameter(kind, signal=size.signal): math.log(value) for kind, value in shape.items() if value}
     return model.edited(new | {size: 0.0}), size

@@ -16,24 +16,35 @@ def elements(fit: Estimate) -> tuple[Element, ...]:
     """One for each input that moves an output. There are none unless every path is that simple."""
     model, found = fit.model, []
     paths = edits.paths(model)
-    if model.of(Kind.OUTPUT) or any(path not in model.values or np.iscomplex(np.roots(edits.numerator(model, path))).any() for path in paths):
+    if model.of(Kind.OUTPUT) or any(
+        path not in model.values or np.iscomplex(np.roots(edits.numerator(model, path))).any()
+        for path in paths
+    ):
         return ()
     for path in paths:
         values, slopes = with_slopes(fit, functools.partial(_described, fit, path))
         errors = standard_errors(fit, slopes)
         integrating = Parameter(Kind.DENOMINATOR, path.block) not in model.values
-        found.append(Element(model.blocks[path.block].output, path.signal, integrating, **values, errors=errors))
+        found.append(
+            Element(model.blocks[path.block].output, path.signal, integrating, **values, errors=errors)
+        )
     return tuple(sorted(found, key=lambda one: (one.output, one.input)))
 
 
 def _described(fit: Estimate, path: Parameter, stack: np.ndarray) -> Arrays:
-    models = [dataclasses.replace(fit.model, values=dict(zip(fit.model.values, row, strict=True))) for row in stack]
+    models = [
+        dataclasses.replace(fit.model, values=dict(zip(fit.model.values, row, strict=True))) for row in stack
+    ]
     log, T = fit.likelihood.log, fit.likelihood.log.time_unit
-    poles, zeros = (np.array(sorted(np.roots(one), key=abs), complex) for one in _polynomials(fit.model, path))
+    poles, zeros = (
+        np.array(sorted(np.roots(one), key=abs), complex) for one in _polynomials(fit.model, path)
+    )
     rows = []
     for model in models:
         denominator, numerator = _polynomials(model, path)
-        lags, leads = (_matched(np.roots(new), old) for new, old in ((denominator, poles), (numerator, zeros)))
+        lags, leads = (
+            _matched(np.roots(new), old) for new, old in ((denominator, poles), (numerator, zeros))
+        )
         slope = model.blocks[path.block].order + 1 - len(denominator)
         units = log.scale[model.blocks[path.block].output] / log.scale[log.p + path.signal] / T**slope
         real, pairs = lags[poles.imag == 0], lags[poles.imag > 0]

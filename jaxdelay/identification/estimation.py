@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Bool, Float
 
 from ..data.samples import Samples
-from .model import NONE, Kind, Model, Parameter, StateSpace, modes
+from .model import Kind, Model, Parameter, StateSpace, modes
 from .predictor import Likelihood
 from .residuals import Whiteness, whiteness
 
@@ -103,13 +103,21 @@ def penalty(model: Model, problem: Problem) -> float:
     skipped = (model.skip or 0) * problem.log.p * len(problem.log.runs)
     # A state delay is the best of many lags, and stands for several poles. The less likely reading of the
     # inputs must gain something too.
-    state_delays = len({key.delay for key in model.of(Kind.OUTPUT)} - {NONE})
-    choices = (model.skip is not None) + (model.hold != problem.log.holds[0]) / 2 + 3 * state_delays
+    choices = (
+        (model.skip is not None) + (model.hold != problem.log.holds[0]) / 2 + 3 * len(model.state_delays)
+    )
     unknowns = len(model.free) + choices - model.origin * problem.log.p
     return problem.price * unknowns + 2 * math.sqrt(2 * skipped)
 
 
-def estimate(model: Model, problem: Problem, bar: float = math.inf, tolerance: float = 0.3, budget: Budget | None = None, patience: int = 0) -> Estimate | None:
+def estimate(
+    model: Model,
+    problem: Problem,
+    bar: float = math.inf,
+    tolerance: float = 0.3,
+    budget: Budget | None = None,
+    patience: int = 0,
+) -> Estimate | None:
     """Descend from `model` until a step promises less deviance than `tolerance`.
 
     The result is None if the model has no predictor, or as soon as its criterion cannot get below `bar`,
@@ -143,7 +151,12 @@ def estimate(model: Model, problem: Problem, bar: float = math.inf, tolerance: f
         # Gauss-Newton promises too little in a curved valley, hence the factor.
         if count >= patience and current.deviance + charge - 3 * min(promised, 3 * gained) > bar:
             return None
-        if promised < tolerance or gained < tolerance / 3 or count == _MOST_STEPS - 1 or (budget and budget.left < 0 and count > 3):
+        if (
+            promised < tolerance
+            or gained < tolerance / 3
+            or count == _MOST_STEPS - 1
+            or (budget and budget.left < 0 and count > 3)
+        ):
             break
         while damping < 1e3:
             step = _step(gradient, information, damping, *box)
@@ -169,10 +182,15 @@ def _rings_by_itself(fit: Estimate) -> bool:
     return bool(((poles.real * log.duration > -3) & (residues * log.duration**0.5 < 0.1)).any())
 
 
-def _halving(gradient: np.ndarray, information: np.ndarray, step: np.ndarray, damping: float, box: tuple) -> float:
+def _halving(
+    gradient: np.ndarray, information: np.ndarray, step: np.ndarray, damping: float, box: tuple
+) -> float:
     """The damping that shortens a failed step by more than half."""
     length = step**2 @ information.diagonal()
-    while damping < 1e3 and _step(gradient, information, damping, *box) ** 2 @ information.diagonal() > length / 8:
+    while (
+        damping < 1e3
+        and _step(gradient, information, damping, *box) ** 2 @ information.diagonal() > length / 8
+    ):
         damping = max(5 * damping, 1e-8)
     return max(damping, 1e-8) if length else math.inf
 
@@ -202,11 +220,10 @@ def at_a_bound(model: Model, problem: Problem) -> Bool[np.ndarray, " free"]:
 def _bounds(model: Model, problem: Problem) -> Float[np.ndarray, "3 free"]:
     """Each free parameter's lowest and highest value, and its longest step."""
     step, duration = problem.log.step, problem.log.duration
-    of_states = {key.delay for key in model.of(Kind.OUTPUT)}
 
     def bounds(key: Parameter) -> tuple[float, float, float]:
         if key.kind == Kind.DELAY:
-            return 3 * step * (key.signal in of_states), problem.ceiling, math.inf
+            return 3 * step * (key.signal in model.state_delays), problem.ceiling, math.inf
         if key.kind in (Kind.RATE, Kind.DAMPING):
             # A log cannot tell a disturbance that outlasts it from a drift, nor a very brief one from white.
             return -math.log(duration), math.log(3 / step), 2

@@ -110,6 +110,16 @@ class Model:
         """Whether an input has as many zeros as it can, as in a rational approximation to something else."""
         return self.relative_degree() == 1 and any(key.power for key in self.of(Kind.INPUT))
 
+    @property
+    def state_delays(self) -> set[int]:
+        """Their numbers."""
+        return {key.delay for key in self.of(Kind.OUTPUT)} - {NONE}
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether it has at most four poles and zeros for each output. More suggest an approximation."""
+        return self.order + max((key.power for key in self.of(Kind.INPUT)), default=0) <= 4 * self.p
+
     def reaches(self) -> Bool[np.ndarray, "p inputs"]:
         """Which inputs move which outputs, at once or by way of other outputs."""
         direct, among = np.zeros((self.p, len(self.hold)), bool), np.eye(self.p, dtype=bool)
@@ -130,20 +140,29 @@ class Model:
     def denominator(self, block: int) -> Float[np.ndarray, " order+1"]:
         """Highest power first, as NumPy has it."""
         powers = range(self.blocks[block].order)[::-1]
-        return np.array([1, *(self.values.get(Parameter(Kind.DENOMINATOR, block, power=k), 0) for k in powers)])
+        return np.array(
+            [1, *(self.values.get(Parameter(Kind.DENOMINATOR, block, power=k), 0) for k in powers)]
+        )
 
     def unused(self, kind: Kind) -> int:
         """A number for a new delay or disturbance."""
         return 1 + max((key.signal for key in self.of(kind)), default=NONE)
 
     def edited(
-        self, changes: dict[Parameter, float] | None = None, without: Iterable[Parameter] = (), **fields: object
+        self,
+        changes: dict[Parameter, float] | None = None,
+        without: Iterable[Parameter] = (),
+        **fields: object,
     ) -> "Model":
         """With these changes, less whatever they leave without an effect."""
         gone = set(without)
         values = {key: value for key, value in self.values.items() if key not in gone} | (changes or {})
         inputs = {(key.block, key.signal) for key in values if key.kind == Kind.INPUT}
-        values = {key: value for key, value in values.items() if key.delay != WITH_INPUT or (key.block, key.power) in inputs}
+        values = {
+            key: value
+            for key, value in values.items()
+            if key.delay != WITH_INPUT or (key.block, key.power) in inputs
+        }
         model = dataclasses.replace(self, values=values, **fields)  # type: ignore[arg-type]
         driven = {key.block for key in model.of(Kind.INPUT, Kind.OUTPUT, Kind.SIZE)}
         lively = {model.blocks[b].output for b in driven if b in model.blocks}
@@ -152,12 +171,16 @@ class Model:
         # An output that nothing moves keeps one state, whose pole the log cannot tell.
         idle = {Parameter(Kind.DENOMINATOR, b) for b in blocks.keys() - driven}
         blocks |= {key.block: Block(blocks[key.block].output, 1) for key in idle}
-        values = {key: value for key, value in values.items() if key.block == NONE or key.block in driven} | dict.fromkeys(sorted(idle), 1.0)
+        values = {
+            key: value for key, value in values.items() if key.block == NONE or key.block in driven
+        } | dict.fromkeys(sorted(idle), 1.0)
         fixed = frozenset(idle | {key for key in model.fixed if key.kind == Kind.DELAY})
         sources = {key.signal for key in values if key.kind == Kind.SIZE}
         in_use = dict.fromkeys((Kind.ENTRY, Kind.RATE, Kind.DAMPING), sources)
         in_use[Kind.DELAY] = {key.delay for key in values}
-        values = {key: value for key, value in values.items() if key.signal in in_use.get(key.kind, [key.signal])}
+        values = {
+            key: value for key, value in values.items() if key.signal in in_use.get(key.kind, [key.signal])
+        }
         return dataclasses.replace(model, blocks=blocks, values=values, fixed=fixed)
 
 
@@ -212,7 +235,9 @@ class StateSpace:
         self.keys = keys = list(model.values)
         p, sources = model.p, [key.signal for key in model.of(Kind.SIZE)]
         filters = [key.signal for key in model.of(Kind.RATE, Kind.DAMPING)]
-        reads = list(dict.fromkeys((key.kind, key.signal, key.delay) for key in model.of(Kind.INPUT, Kind.OUTPUT)))
+        reads = list(
+            dict.fromkeys((key.kind, key.signal, key.delay) for key in model.of(Kind.INPUT, Kind.OUTPUT))
+        )
         delayed = [read for read in reads if read[0] == Kind.OUTPUT and read[2] != NONE]
         self.paths = [read for read in reads if read[0] == Kind.INPUT] + delayed
         self.paths += list(dict.fromkeys((kind, signal, NONE) for kind, signal, _ in delayed if lines))
@@ -232,10 +257,14 @@ class StateSpace:
             first = at["block", b]
             patterns[-1, d + output, first] = 1
             patterns[-1, first : first + order - 1, first + 1 : first + order] = np.eye(order - 1)
+
         def line(read: tuple) -> np.ndarray:
             """The rows over all columns that give the flow of this read's delay line, and then its outflow."""
             rows, table = np.zeros((model.line + 1, patterns.shape[2])), _line(model.line)
-            rows[:, d + read[1]], rows[:, at["line", read] + np.arange(model.line)] = table[:, 0], table[:, 1:]
+            rows[:, d + read[1]], rows[:, at["line", read] + np.arange(model.line)] = (
+                table[:, 0],
+                table[:, 1:],
+            )
             rows[:, d + p + self.paths.index((*read[:2], NONE))] = -table[:, 0]
             return rows
 
@@ -260,7 +289,10 @@ class StateSpace:
                 if kind == Kind.ENTRY or not order:
                     pattern[row, first if order else white] = 1
                 elif delay == WITH_INPUT:
-                    pattern[last, white], rows = 1, slice(at["block", b], at["block", b] + model.blocks[b].order)
+                    pattern[last, white], rows = (
+                        1,
+                        slice(at["block", b], at["block", b] + model.blocks[b].order),
+                    )
                     own = [d + p + k for k, path in enumerate(self.paths) if path[:2] == (Kind.INPUT, power)]
                     self.loads.append((rows, first, own))
                 elif kind == Kind.SIZE:
@@ -293,7 +325,9 @@ class StateSpace:
         A[..., :n] += table[:, :d, d:v] @ C[..., :n]
         for rows, column, paths in self.loads:
             A[:, rows, column] += table[:, rows, paths].sum(-1)
-        return Matrices(A, table[:, :d, v:w], table[:, :d, w:], C, factors[:, self.sensors], theta[:, self.delays])
+        return Matrices(
+            A, table[:, :d, v:w], table[:, :d, w:], C, factors[:, self.sensors], theta[:, self.delays]
+        )
 
 
 @functools.cache

@@ -14,6 +14,7 @@ import numpy as np
 from . import edits
 from .estimation import Estimate, Problem, at_a_bound, likelihood_of, regularised
 from .model import NONE, WITH_INPUT, Kind, Model, Parameter
+from .starts import line_size
 
 Proposals = Iterator[tuple[Hashable, Model]]
 
@@ -34,17 +35,24 @@ def simpler(fit: Estimate, problem: Problem) -> Proposals:
             yield ("quiet", size), model.edited(without=[size])
         rate = Parameter(Kind.RATE, signal=size.signal)
         if size.block != NONE and rate in model.values and model.values[rate] + 3 * variance[rate] ** 0.5 > 1:
-            yield ("white", size), edits.with_disturbance_moved(model, size, Parameter(Kind.SIZE, size.block), 0.0)
+            yield (
+                ("white", size),
+                edits.with_disturbance_moved(model, size, Parameter(Kind.SIZE, size.block), 0.0),
+            )
     for b, block in model.blocks.items():
         zeros = any(key.power for key in model.of(Kind.INPUT, block=b))
         poles = sorted(np.roots(model.denominator(b)), key=abs, reverse=True)
-        groups = [[pole, pole.conjugate()] if pole.imag else [pole] for pole in poles if pole.imag >= 0 and pole]
+        groups = [
+            [pole, pole.conjugate()] if pole.imag else [pole] for pole in poles if pole.imag >= 0 and pole
+        ]
         for k, group in enumerate(groups if zeros else groups[:1]):
             for cancel in (False, True)[bool(k) : 1 + zeros] if len(group) < block.order else ():
                 yield ("lower", b, block.order, k, cancel), edits.without_poles(model, b, group, cancel)
     delays = sorted((key for key in free if key.kind == Kind.DELAY), key=model.values.__getitem__)
     for one, other in itertools.pairwise(delays):
-        apart = np.equal(range(len(free)), free.index(one)) * 1.0 - np.equal(range(len(free)), free.index(other))
+        apart = np.equal(range(len(free)), free.index(one)) * 1.0 - np.equal(
+            range(len(free)), free.index(other)
+        )
         if (apart @ theta) ** 2 < problem.price * (apart @ fit.covariance @ apart):
             vague, sharp = sorted((one, other), key=variance.__getitem__, reverse=True)
             yield ("tied", one, other), edits.with_delay_replaced(model, vague.signal, sharp.signal)
@@ -56,7 +64,9 @@ def unconnected(fit: Estimate, problem: Problem) -> Proposals:
     for path in edits.paths(model, kinds=(Kind.INPUT, Kind.OUTPUT)):
         terms = edits.terms(model, path)
         k, theta = [free.index(key) for key in terms], np.array([model.values[key] for key in terms])
-        if theta @ np.linalg.solve(fit.covariance[np.ix_(k, k)], theta) < _DOUBT * problem.price and (path.kind == Kind.INPUT or path.delay != NONE):
+        if theta @ np.linalg.solve(fit.covariance[np.ix_(k, k)], theta) < _DOUBT * problem.price and (
+            path.kind == Kind.INPUT or path.delay != NONE
+        ):
             yield ("unconnected", path), model.edited(without=terms)
 
 
@@ -68,7 +78,9 @@ def stepwise(fit: Estimate, problem: Problem, add: bool = True) -> Proposals:
     keys = model.free if wider is None else wider.model.free
     gradient, information = (fit.gradient, fit.information) if wider is None else wider.derivatives()
     information, theta = regularised(information), np.array([model.values.get(key, 0.0) for key in keys])
-    optional = np.array([key.kind <= Kind.DELAY and (key.kind != Kind.DENOMINATOR or not key.power) for key in keys])
+    optional = np.array(
+        [key.kind <= Kind.DELAY and (key.kind != Kind.DENOMINATOR or not key.power) for key in keys]
+    )
     inside, sequence = np.array([key in model.values for key in keys]), []
     signals = [key.signal if key.kind == Kind.INPUT else None for key in keys]
     inputs = np.array([-1 if signal is None else signals.index(signal) for signal in signals])
@@ -87,7 +99,11 @@ def stepwise(fit: Estimate, problem: Problem, add: bool = True) -> Proposals:
         gains[~inside] = (gradient + information @ step)[~inside] ** 2 / unexplained - problem.price
         sequence.append(inside.copy())
         # An input's last term is left to `unconnected`.
-        last = inside & (inputs >= 0) & (np.bincount(inputs[inside] + 1, minlength=len(keys) + 1)[inputs + 1] == 1)
+        last = (
+            inside
+            & (inputs >= 0)
+            & (np.bincount(inputs[inside] + 1, minlength=len(keys) + 1)[inputs + 1] == 1)
+        )
         if (gains := np.where(optional & ~last, gains, 0)).max() <= 0:
             break
         inside[gains.argmax()] ^= True
@@ -128,10 +144,15 @@ def _absent_terms(model: Model) -> list[Parameter]:
     for b, (output, order) in model.blocks.items():
         own = edits.paths(model, b) + [Parameter(Kind.OUTPUT, b, k, 0, delay) for k, delay in sorted(lines)]
         own += [Parameter(Kind.ENTRY, b, size.signal) for size in model.of(Kind.SIZE) if size.block != NONE]
-        keys += [Parameter(Kind.DENOMINATOR, b), *(path._replace(power=k) for path in own for k in range(order))]
+        keys += [
+            Parameter(Kind.DENOMINATOR, b),
+            *(path._replace(power=k) for path in own for k in range(order)),
+        ]
         # The degrees of the echelon form, which has no redundant terms.
         others = [k for k in orders if k != output and shared]
-        keys += [Parameter(Kind.OUTPUT, b, k, power) for k in others for power in range(min(order + 1, orders[k]))]
+        keys += [
+            Parameter(Kind.OUTPUT, b, k, power) for k in others for power in range(min(order + 1, orders[k]))
+        ]
     sizes = {Parameter(Kind.ENTRY, key.block, key.signal) for key in model.of(Kind.SIZE)}
     return [key for key in keys if key not in model.values and key not in sizes]
 
@@ -148,10 +169,17 @@ def richer(fit: Estimate, problem: Problem) -> Proposals:
             yield ("coloured", size), edits.with_disturbance_moved(model, size, size, 1.0)
         elif rate in model.values and damping not in model.values:
             output = size.power if size.block == NONE else model.blocks[size.block].output
-            loads = {Parameter(Kind.SIZE, key.block, NONE, key.signal, WITH_INPUT) for key in model.of(Kind.INPUT) if key.power and model.blocks[key.block].output == output}
+            loads = {
+                Parameter(Kind.SIZE, key.block, NONE, key.signal, WITH_INPUT)
+                for key in model.of(Kind.INPUT)
+                if key.power and model.blocks[key.block].output == output
+            }
             for place in [*sorted(loads), *_places(model, output)]:
                 if place != size._replace(signal=NONE):
-                    yield ("moved", size.signal, place), edits.with_disturbance_moved(model, size, place, math.exp(model.values[rate]))
+                    yield (
+                        ("moved", size.signal, place),
+                        edits.with_disturbance_moved(model, size, place, math.exp(model.values[rate])),
+                    )
     for b, block in model.blocks.items():
         if not (paths := edits.paths(model, b)):
             continue
@@ -169,10 +197,30 @@ def richer(fit: Estimate, problem: Problem) -> Proposals:
             yield ("all-pass", b, block.order), edits.with_lag(model, b, delay / 4, zero=-delay / 4)
 
 
+def with_a_state_delay(fit: Estimate, problem: Problem) -> Proposals:
+    """With terms of zero on the outputs' past, over a grid of lags. This finds a delay too weak for a regression."""
+    model, step = fit.model, problem.log.step
+    orders = {block.output: block.order for block in model.blocks.values()}
+    delay = Parameter(Kind.DELAY, signal=model.unused(Kind.DELAY))
+    pairs = itertools.product(model.blocks.items(), orders)
+    terms = [
+        Parameter(Kind.OUTPUT, b, k, power, delay.signal)
+        for (b, block), k in pairs
+        for power in range(min(block.order, orders[k]))
+    ]
+    for lag in 1.5 ** np.arange(6) if not model.state_delays and len(model.blocks) == model.p else ():
+        if 3 * step < lag < problem.longest:
+            skip = model.skip and max(model.skip, math.ceil(lag / step))
+            yield (
+                ("state delay", lag),
+                model.edited(dict.fromkeys(terms, 0.0) | {delay: lag}, line=line_size(lag), skip=skip),
+            )
+
+
 def noisier(fit: Estimate, problem: Problem, outputs: list[int]) -> Proposals:
     """With a finer delay line, or one more disturbance on one of `outputs`: slow, fast or periodic."""
     model, step = fit.model, problem.log.step
-    if model.line < MOST_LINE and any(key.delay != NONE for key in model.of(Kind.OUTPUT)):
+    if model.line < MOST_LINE and model.state_delays:
         yield ("line", model.line), model.edited(line=min(2 * model.line, MOST_LINE))
     count, add = len(model.of(Kind.SIZE)), edits.with_disturbance
     for i in outputs if _has_room(model, 1) else ():
@@ -230,7 +278,11 @@ def other_readings(fit: Estimate, problem: Problem) -> Proposals:
             delays = [key for key in model.free if key.kind == Kind.DELAY and key.signal in inputs]
             other = model.edited({key: model.values[key] + shift for key in delays}, hold=hold)
             for key in delays:
-                other = edits.with_delay_replaced(other, key.signal, NONE) if other.values[key] < log.step / 10 else other
+                other = (
+                    edits.with_delay_replaced(other, key.signal, NONE)
+                    if other.values[key] < log.step / 10
+                    else other
+                )
             yield hold, other
 
 
@@ -240,7 +292,10 @@ def about_the_origin(model: Model, problem: Problem) -> list[Model]:
     channels, origin = np.hstack([np.vstack(run) for run in log.runs]), -log.mean / log.scale
     if not ((channels.min(1) <= origin + 0.01) & (origin - 0.01 <= channels.max(1))).all():
         return []
-    return [model.edited(origin=True, skip=skip) for skip in dict.fromkeys([None, model.skip or unknown_past(model, problem)])]
+    return [
+        model.edited(origin=True, skip=skip)
+        for skip in dict.fromkeys([None, model.skip or unknown_past(model, problem)])
+    ]
 
 
 def unknown_past(model: Model, problem: Problem) -> int:

@@ -39,7 +39,9 @@ def _equilibria(likelihood: Likelihood) -> tuple[Float[np.ndarray, "p channels"]
     An observer that knows of no slow disturbance shows that mean in its errors.
     """
     model, log = likelihood.model, likelihood.log
-    model = model.edited({Parameter(Kind.SENSOR, signal=i): 0.0 for i in range(1, log.p)}, model.of(Kind.SIZE))
+    model = model.edited(
+        {Parameter(Kind.SENSOR, signal=i): 0.0 for i in range(1, log.p)}, model.of(Kind.SIZE)
+    )
     for b in model.blocks:
         model = edits.with_disturbance(model, log.step, Parameter(Kind.SIZE, b), at=1.0, rate=0.0)
     space = StateSpace(model)
@@ -47,7 +49,10 @@ def _equilibria(likelihood: Likelihood) -> tuple[Float[np.ndarray, "p channels"]
     gains = _steady_gains(observer, log)
     if model.origin:
         return gains, gains @ (-log.mean / log.scale)
-    errors, total = Filter(observer.F, observer.G, -observer.C, np.eye(log.p, observer.G.shape[2])[None]), np.zeros(log.p + 1)
+    errors, total = (
+        Filter(observer.F, observer.G, -observer.C, np.eye(log.p, observer.G.shape[2])[None]),
+        np.zeros(log.p + 1),
+    )
     for run in log.runs:
         z, window = observer.signals(run), np.hanning(run.y.shape[1])
         means = errors(in_blocks(z, errors.length), observer.steady @ z[:, 0])[0, :, : len(window)] @ window

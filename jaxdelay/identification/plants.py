@@ -17,7 +17,9 @@ from .starts import line_size
 Arrays = dict[str, np.ndarray]
 
 
-def arrays(model: Model, log: Samples, variance: float, given: Any, theta: Float[np.ndarray, "stack parameters"]) -> Arrays:
+def arrays(
+    model: Model, log: Samples, variance: float, given: Any, theta: Float[np.ndarray, "stack parameters"]
+) -> Arrays:
     """For a stack of parameters, the plant's matrices and its disturbance's, whose names end in `_d`.
 
     B and Bd cover the loads too. `variance` is that of the first output's sensor. The plant lists each of
@@ -69,7 +71,9 @@ def with_slopes(fit: Estimate, function: Callable[[np.ndarray], Arrays]) -> tupl
 
 def standard_errors(fit: Estimate, slopes: Arrays) -> Arrays:
     """By the delta method."""
-    squares = {name: (slope * np.tensordot(fit.covariance, slope, 1)).sum(0) for name, slope in slopes.items()}
+    squares = {
+        name: (slope * np.tensordot(fit.covariance, slope, 1)).sum(0) for name, slope in slopes.items()
+    }
     return {name: np.sqrt(np.maximum(square, 0)) for name, square in squares.items()}
 
 

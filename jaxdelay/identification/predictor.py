@@ -114,7 +114,9 @@ class Likelihood:
         self.eliminated = sum(len(run.weights) for run in self.runs)
         if self.count <= 2 * (self.eliminated + len(free)):
             raise np.linalg.LinAlgError("The log is too short for this model.")
-        self.variance = sum(np.vdot(run.errors, run.errors) for run in self.runs) / (self.count - self.eliminated)
+        self.variance = sum(np.vdot(run.errors, run.errors) for run in self.runs) / (
+            self.count - self.eliminated
+        )
         self.deviance = log.size * log.p * math.log(self.variance)
 
     @property
@@ -185,7 +187,9 @@ class Likelihood:
         known = self.model.skip is None
         for run, errors in self.errors():
             table, samples = gradients[id(run)], run.y.shape[1]
-            z = adjoint(in_blocks(scale * errors[:, ::-1], adjoint.length), 0.0)[0, :, errors.shape[1] - 1 :: -1]
+            z = adjoint(in_blocks(scale * errors[:, ::-1], adjoint.length), 0.0)[
+                0, :, errors.shape[1] - 1 :: -1
+            ]
             for row, j, age in zip(z, channels, ages, strict=True):
                 times = np.arange(samples - len(row), samples) - age
                 # A known past is the origin, or else the first value, which the whole run is measured from.

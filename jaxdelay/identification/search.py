@@ -1,5 +1,6 @@
 """The choice of a structure within one family: first guesses from regressions, then a descent of Schwarz's criterion."""
 
+import functools
 import itertools
 import math
 from collections.abc import Hashable, Iterable, Iterator
@@ -23,6 +24,8 @@ import os
 
 DEBUG = os.environ.get("DBG")
 
+Start = tuple[Regressions, list[Equation]]
+
 
 class Search:
     """The search in one family of models: a block for each input if `separate`, else one for each output."""
@@ -31,44 +34,79 @@ class Search:
         self.problem, self.log, self.separate = problem, problem.log, separate
         self.regressions = _regressions(problem)
         self.work, self.budget = work, Budget(work)
-        self.restarted: set[tuple[int, ...]] = set()
+        self.restarted: set[Hashable] = set()
 
-    def best(self, models: Iterable[Model], fit: Estimate | None = None, patience: int = 0) -> Estimate | None:
+    def best(
+        self, models: Iterable[Model], fit: Estimate | None = None, patience: int = 0
+    ) -> Estimate | None:
         for model in models:
             if fit and self.budget.left < -self.work / 2:
                 break
-            rival = estimate(model, self.problem, fit.criterion if fit else math.inf, budget=self.budget, patience=patience)
-            if DEBUG: print("   start", model.blocks, model.skip, len(model.free), rival and round(rival.criterion))
+            rival = estimate(
+                model, self.problem, fit.criterion if fit else math.inf, budget=self.budget, patience=patience
+            )
+            if DEBUG:
+                print("   start", model.blocks, model.skip, len(model.free), rival and round(rival.criterion))
             fit = rival or fit
         return fit
 
+    @functools.cached_property
+    def simplest(self) -> list[Start]:
+        orders = [1] if self.log.p > 1 or (self.separate and self.log.m > 1) else [2, 1]
+        return [
+            (one, self.equations(one, [order] * self.log.p)) for one in self.regressions for order in orders
+        ]
+
+    def dead_times_differ(self) -> bool:
+        """Whether the simplest regressions find several dead times, as in a transfer matrix."""
+        lags = [
+            term.lag for equation in self.simplest[0][1] for term in equation.terms if term.kind == Kind.INPUT
+        ]
+        return len({lag for lag in lags if lag > 2}) > 1
+
     def first(self) -> Estimate | None:
         """The best of the simplest structures."""
-        simplest = [1] if self.log.p > 1 or (self.separate and self.log.m > 1) else [2, 1]
-        starts = [
-            (regressions, self.equations(regressions, [order] * self.log.p))
-            for regressions in self.regressions
-            for order in simplest
-        ]
-        fit = self.best(self.models(*starts))
-        # A slow filter gives nearly the least simulation error, which suits noise that does not pass the plant.
-        slow = [(one, [one.scanned(each._replace(rate=one.rates[0], drift=False)) for each in plain]) for one, plain in starts]
-        if fit is None or self.unexplained(fit) or not self.regressions[0].skip:
-            fit = self.best(self.models(*slow, at_sensor=True, like=fit), fit)
+        fit = self.best(self.models(*self.simplest))
         for output in self.unexplained(fit)[:1] if fit else ():
-            fit = self.best(self.despite_a_hum(fit, output, simplest[0]), fit, _PATIENCE)
-        if not self.separate and (fit is None or self.unexplained(fit)):
-            starts = [(one, delayed) for one, plain in starts for delayed in self.state_delayed(one, plain)]
-            fit = self.best(self.models(*starts, like=fit), fit, _PATIENCE)
+            fit = self.best(self.despite_a_hum(fit, output), fit, _PATIENCE)
+        # With one output, a lag or a zero is a cheaper and likelier remedy, so that is tried before these.
+        if fit is None or not self.regressions[0].skip or (self.log.p > 1 and self.unexplained(fit)):
+            for _, model in self.other_starts(fit):
+                fit = self.best([model], fit, _PATIENCE)
         return fit
 
-    def despite_a_hum(self, fit: Estimate, output: int, order: int) -> list[Model]:
+    def despite_a_hum(self, fit: Estimate, output: int) -> list[Model]:
         """A regression takes a strong periodic disturbance for a resonance, unless it has a sinusoid to hand."""
         if not (omega := neighbours.hum(fit, output)):
             return []
-        regressions = self.regressions[0].with_sinusoid(omega)
-        (model,) = self.models((regressions, self.equations(regressions, [order] * self.log.p)), like=fit)
+        regressions, plain = self.simplest[0]
+        tuned = regressions.with_sinusoid(omega)
+        (model,) = self.models((tuned, [tuned.best_filter(one) for one in plain]), like=fit)
         return [one for _, one in neighbours.humming(model, self.log.step, output, omega)]
+
+    def other_starts(self, fit: Estimate | None) -> Proposals:
+        """The simplest structures with coloured sensor noise, or with a state delay. Once only."""
+        if "others" in self.restarted:
+            return
+        self.restarted.add("others")
+        # A slow filter gives nearly the least simulation error, which suits noise that does not pass the plant.
+        slow = [
+            (one, [one.scanned(each._replace(rate=one.rates[0], drift=False)) for each in plain])
+            for one, plain in self.simplest
+        ]
+        models = self.models(*slow, at_sensor=True, like=fit)
+        if not self.separate and (fit is None or self.unexplained(fit) or not fit.model.is_plain):
+            models += self.models(
+                *(
+                    (one, delayed)
+                    for one, plain in self.simplest
+                    for delayed in self.state_delayed(one, plain)
+                ),
+                like=fit,
+            )
+        for k, model in enumerate(models):
+            self.restarted.add(("start", k))
+            yield ("start", k), model
 
     def equations(self, regressions: Regressions, orders: list[int], zeros: int = 0) -> list[Equation]:
         """A regression for each output, with up to this many `zeros` for each input."""
@@ -87,15 +125,21 @@ class Search:
             lags = regressions.state_lags(plain, past) | lags
         # A user's bound may well be the delay itself.
         named = [self.problem.longest] if self.problem.given is None else self.problem.given
-        tried = [round(delay / self.log.step) for delay in named if 3 <= delay / self.log.step < regressions.most]
+        tried = [
+            round(delay / self.log.step) for delay in named if 3 <= delay / self.log.step < regressions.most
+        ]
         for lag in sorted(lags, key=lags.__getitem__, reverse=True):
-            if lags[lag] > 5 * self.problem.price and len(tried) < 3 and all(abs(lag - one) > 0.3 / self.log.step for one in tried):
+            if (
+                lags[lag] > 5 * self.problem.price
+                and len(tried) < 3
+                and all(abs(lag - one) > 0.3 / self.log.step for one in tried)
+            ):
                 tried.append(lag)
         for lag in tried:
             terms = tuple(term._replace(lag=lag) for term in past)
             yield [regressions.best_filter(one._replace(terms=one.terms + terms)) for one in plain]
 
-    def models(self, *starts: tuple[Regressions, list[Equation]], at_sensor: bool = False, like: Estimate | None = None) -> list[Model]:
+    def models(self, *starts: Start, at_sensor: bool = False, like: Estimate | None = None) -> list[Model]:
         """Those that do not start at rest leave out the same samples, so that their likelihoods compare."""
         models, skip = [], like.model.skip if like else None
         for regressions, equations in starts:
@@ -135,12 +179,16 @@ class Search:
         # A slow disturbance can take up what a model lacks, and leave white errors. That is dangerous if it is
         # an unstable mode, and likely if the model has all the zeros that it can have.
         doubtful = self.problem.unseen_feedback and bool(model.of(Kind.RATE))
+        if fresh and outputs:
+            yield from self.other_starts(fit)
         if fresh and (outputs or doubtful or model.imitates):
             yield from self.afresh(fit, outputs or list(range(self.log.p)))
         if outputs:
             yield from neighbours.noisier(fit, self.problem, outputs)
 
-    def better(self, fit: Estimate, proposals: Proposals, tried: set[Hashable], order: int | None) -> Iterator[Estimate]:
+    def better(
+        self, fit: Estimate, proposals: Proposals, tried: set[Hashable], order: int | None
+    ) -> Iterator[Estimate]:
         """The fits of those proposals that beat `fit` and each one before them."""
         best = fit.criterion - 1
         for name, model in proposals:
@@ -149,9 +197,18 @@ class Search:
                 return
             if name not in tried and order in (None, model.order) and (more < 0 or self.budget.left > 0):
                 tried.add(name)
-                bar, patience = min(best, fit.criterion - _POSITIVE * (more > 0)), _PATIENCE * (name in self.restarted)
+                bar, patience = (
+                    min(best, fit.criterion - _POSITIVE * (more > 0)),
+                    _PATIENCE * (name in self.restarted),
+                )
                 rival = estimate(model, self.problem, bar, budget=self.budget, patience=patience)
-                if DEBUG: print("   ", str(name).replace("Parameter", "").replace("kind=", ""), round(fit.criterion), rival and round(rival.criterion))
+                if DEBUG:
+                    print(
+                        "   ",
+                        str(name).replace("Parameter", "").replace("kind=", ""),
+                        round(fit.criterion),
+                        rival and round(rival.criterion),
+                    )
                 if rival:
                     best = rival.criterion
                     yield rival
@@ -166,10 +223,17 @@ class Search:
         since = fit.criterion
         for _ in range(_MOST_CHANGES):
             fit = self.recut(fit)
-            rival = next(self.better(fit, self.nearby(fit), tried, order), None)
+            # Near changes that add more and more roots may be approximating something else.
+            astray = fresh and not fit.model.is_plain
+            rival = (
+                min(self.better(fit, self.other_starts(fit), tried, order), default=None) if astray else None
+            )
+            rival = rival or next(self.better(fit, self.nearby(fit), tried, order), None)
             if rival is None and self.budget.left > 0:
                 rival = min(self.better(fit, self.larger(fit, fresh), tried, order), default=None)
-            rival = rival or next(self.better(fit, neighbours.unconnected(fit, self.problem), tried, order), None)
+            rival = rival or next(
+                self.better(fit, neighbours.unconnected(fit, self.problem), tried, order), None
+            )
             if rival is None and since - fit.criterion < 3 * self.problem.price:
                 break
             # What failed beside a much worse model may succeed beside this one.
@@ -182,7 +246,10 @@ class Search:
         """Without the terms and delays that the last changes made idle."""
         self.budget.left = self.work / 8
         while True:
-            near = itertools.chain(neighbours.stepwise(fit, self.problem, add=False), neighbours.other_readings(fit, self.problem))
+            near = itertools.chain(
+                neighbours.stepwise(fit, self.problem, add=False),
+                neighbours.other_readings(fit, self.problem),
+            )
             if (rival := next(self.better(fit, near, set(), fit.model.order), None)) is None:
                 return fit
             fit = rival
@@ -194,7 +261,12 @@ class Search:
             near = neighbours.richer(fit, self.problem) if wider else neighbours.simpler(fit, self.problem)
             fresh = [] if wider or self.separate else self.lower(fit)
             models = [*(model for _, model in near), *fresh]
-            fit = self.best(one for one in models if abs(one.order - order) < abs(states - order) and (one.order - order) * (states - order) >= 0)
+            fit = self.best(
+                one
+                for one in models
+                if abs(one.order - order) < abs(states - order)
+                and (one.order - order) * (states - order) >= 0
+            )
         return fit and self.descend(fit, order=order, fresh=False)
 
     def lower(self, fit: Estimate) -> list[Model]:
@@ -207,7 +279,12 @@ class Search:
     def recut(self, fit: Estimate) -> Estimate:
         """With as many samples left out as the delays call for, if they have changed much."""
         model, skip = fit.model, neighbours.unknown_past(fit.model, self.problem)
-        if model.skip is None or model.longest_delay / self.log.step < model.skip < 2 * skip + 0.01 * self.log.size / len(self.log.runs):
+        if (
+            model.skip is None
+            or model.longest_delay / self.log.step
+            < model.skip
+            < 2 * skip + 0.01 * self.log.size / len(self.log.runs)
+        ):
             return fit
         return estimate(model.edited(skip=skip), self.problem) or fit
 
@@ -217,6 +294,10 @@ def _regressions(problem: Problem) -> list[Regressions]:
     log = problem.log
     most = math.ceil(min(problem.ceiling, log.duration / 2) / log.step)
     skip = max(min(most, round(np.median([run.y.shape[1] for run in log.runs]) / 5)), 1)
-    early, late = (sum((np.diff(run.u[:, part]) ** 2).sum(1) for run in log.runs) for part in np.s_[: skip + 1, skip:])
+    early, late = (
+        sum((np.diff(run.u[:, part]) ** 2).sum(1) for run in log.runs) for part in np.s_[: skip + 1, skip:]
+    )
     moving = [Regressions(log, skip, skip, problem.undelayed)] if (late > 1e-6 * early).all() else []
-    return moving + ([Regressions(log, most, 0, problem.undelayed)] if not moving or (early > late).any() else [])
+    return moving + (
+        [Regressions(log, most, 0, problem.undelayed)] if not moving or (early > late).any() else []
+    )

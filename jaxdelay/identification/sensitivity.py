@@ -11,7 +11,9 @@ from .estimation import Estimate, Problem, at_a_bound, regularised
 from .predictor import Likelihood
 
 
-def sensitivity(fit: Estimate, problem: Problem, stretches: list[Stretch]) -> Float[np.ndarray, "free+1 data"]:
+def sensitivity(
+    fit: Estimate, problem: Problem, stretches: list[Stretch]
+) -> Float[np.ndarray, "free+1 data"]:
     """The derivatives of the free parameters, and last that of the logarithm of the first sensor's variance.
 
     The data are each stretch's outputs and then its inputs, row by row. Gauss-Newton's information is only
@@ -27,10 +29,14 @@ def sensitivity(fit: Estimate, problem: Problem, stretches: list[Stretch]) -> Fl
     def at(theta: np.ndarray) -> np.ndarray:
         values = model.values | dict(zip(keys, theta.tolist(), strict=True))
         likelihood = Likelihood(dataclasses.replace(model, values=values), log, fit.likelihood.space)
-        return np.r_[np.log(likelihood.sensor_variance), likelihood.derivatives()[0][moving], in_data(likelihood) / 2]
+        return np.r_[
+            np.log(likelihood.sensor_variance), likelihood.derivatives()[0][moving], in_data(likelihood) / 2
+        ]
 
     steps = 0.01 / np.sqrt(fit.information.diagonal() + 1)
-    rows = np.array([(at(theta + step) - at(theta - step)) / (2 * step.sum()) for step in np.diag(steps)[moving]])
+    rows = np.array(
+        [(at(theta + step) - at(theta - step)) / (2 * step.sum()) for step in np.diag(steps)[moving]]
+    )
     variance, curvature, mixed = np.split(rows, [1, 1 + moving.sum()], 1)
     slopes = np.zeros((len(keys) + 1, mixed.shape[1]))
     slopes[:-1][moving] = -np.linalg.solve(regularised((curvature + curvature.T) / 2), mixed)

@@ -69,7 +69,9 @@ class Regressions:
         p = self.log.p
         rows = [run.y[channel] if channel < p else run.u[channel - p] for run in self.log.runs]
         if (channel, rate) not in self.chains:
-            self.chains[channel, rate] = [np.concatenate([np.r_[np.full(self.most, row[0]), row] for row in rows])]
+            self.chains[channel, rate] = [
+                np.concatenate([np.r_[np.full(self.most, row[0]), row] for row in rows])
+            ]
         chain, ends = self.chains[channel, rate], np.cumsum([self.most + len(row) for row in rows])
         while len(chain) <= length:
             parts = [chain[-1][end - self.most - len(row) : end] for row, end in zip(rows, ends, strict=True)]
@@ -87,7 +89,12 @@ class Regressions:
     def _columns(self, equation: Equation) -> list[np.ndarray]:
         """The regressors of the output's own past, of each term and of the offsets, and then the target."""
         own = self._filtered(equation, Term(Kind.OUTPUT, equation.output, equation.order))
-        return [-own[:-1], *(self._filtered(equation, term) for term in equation.terms), self.nuisance, own[-1]]
+        return [
+            -own[:-1],
+            *(self._filtered(equation, term) for term in equation.terms),
+            self.nuisance,
+            own[-1],
+        ]
 
     def gains(self, equation: Equation, terms: tuple[Term, ...]) -> Float[np.ndarray, " lags"]:
         """The share of the equation's residual that these further terms explain, at each common lag."""
@@ -138,7 +145,9 @@ class Regressions:
             clear = np.where(peaks > max(3, 0.3 / self.log.step), sizes["prominences"], 0)
             for k in np.argsort(-clear)[:2]:
                 if clear[k] > 0:
-                    near = next((lag for lag in found if abs(lag - peaks[k]) < 0.3 / self.log.step), int(peaks[k]))
+                    near = next(
+                        (lag for lag in found if abs(lag - peaks[k]) < 0.3 / self.log.step), int(peaks[k])
+                    )
                     found[near] = max(found.get(near, 0), clear[k])
         return found
 
@@ -167,10 +176,14 @@ def _ridged(gram: np.ndarray) -> np.ndarray:
 def _binomials(length: int) -> np.ndarray:
     """Row k holds the coefficients of (1 - L)ᵏ L^(length - k) in the powers of a lag L."""
     rows = range(length + 1)
-    return np.array([[0] * (length - k) + [(-1) ** i * math.comb(k, i) for i in range(k + 1)] for k in rows], float)
+    return np.array(
+        [[0] * (length - k) + [(-1) ** i * math.comb(k, i) for i in range(k + 1)] for k in rows], float
+    )
 
 
-def as_model(equations: list[Equation], regressions: Regressions, *, separate: bool, at_sensor: bool = False) -> Model:
+def as_model(
+    equations: list[Equation], regressions: Regressions, *, separate: bool, at_sensor: bool = False
+) -> Model:
     """The continuous model of a regression for each output.
 
     With `separate`, each input has its own block. With `at_sensor`, the disturbance is coloured sensor noise.

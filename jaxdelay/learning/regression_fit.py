@@ -27,7 +27,12 @@ from .verification import supports_design
 
 
 def regression_fit(
-    runs: list[Trajectory], tau: Any, max_tau: Any, delayed_input: bool | None, setpoint: Any, open_loop: bool | None
+    runs: list[Trajectory],
+    tau: Any,
+    max_tau: Any,
+    delayed_input: bool | None,
+    setpoint: Any,
+    open_loop: bool | None,
 ) -> tuple[Fit, Survey]:
     """The arguments are those of `identify`. The fit keeps only the terms that the data support."""
     searched = tau is None

@@ -141,7 +141,10 @@ class LearnReport(Report):
         windows = "instrumented against a disturbance" if instrumented else source["width"]
         rest = "from the point-delay model" if settings.fills else "left out"
         rows = [
-            ("route", "the log's columns are the whole state, so the controller is learned from them directly"),
+            (
+                "route",
+                "the log's columns are the whole state, so the controller is learned from them directly",
+            ),
             ("method", f"{'Algorithm 1' if settings.method == 'paper' else 'paired windows'}, {steps}"),
             ("basis size", f"{int(report.basis_size)}, {source['basis_size']}"),
             ("input", f"{'held' if report.hold else 'continuous'} between samples, {source['hold']}"),

@@ -34,7 +34,9 @@ class Observer(eqx.Module):
     def rest(self) -> Float[Any, "states signals"]:
         """From constant inputs to the state that they lead to."""
         system = on_host(self.system)
-        return -checks.namespace(system).linalg.solve(system.A + system.Ad.sum(0), system.B + system.Bd.sum(0))
+        return -checks.namespace(system).linalg.solve(
+            system.A + system.Ad.sum(0), system.B + system.Bd.sum(0)
+        )
 
 
 class Controller(eqx.Module):
@@ -105,7 +107,9 @@ class Controller(eqx.Module):
         if plant is None:
             return xp.zeros((len(self.u_op), len(self.x_op)))
         if reads_outputs(self, plant):
-            return equilibria(plant, 1.0 if self.observer is None else priorities(self.observer.Q, self.integral))[1]
+            return equilibria(
+                plant, 1.0 if self.observer is None else priorities(self.observer.Q, self.integral)
+            )[1]
         A, B = plant.A + plant.Ad.sum(0), plant.B + plant.Bd.sum(0)
         # Scaled columns keep the rank from depending on the inputs' units.
         scale = xp.abs(B).max(0) + ~B.any(0)
@@ -141,7 +145,9 @@ def _observer(observer: Observer, p: int, m: int, loads: int, integrators: int) 
     if (observer.system.p, observer.system.m) != (m, p + loads + m):
         raise JaxdelayError(f"The observer must have {p + loads + m} inputs and {m} outputs, to suit K0.")
     shapes = {"head_start": (integrators, p), "Q": (p, p), "R": (m, m), "integral_weight": (integrators,) * 2}
-    return Observer(observer.system, *(checks.shaped(name, getattr(observer, name), shapes[name]) for name in shapes))
+    return Observer(
+        observer.system, *(checks.shaped(name, getattr(observer, name), shapes[name]) for name in shapes)
+    )
 
 
 def count_loads(law: "Controller | SampledController") -> int:
@@ -167,7 +173,9 @@ def reads_outputs(law: "Controller | SampledController", plant: DelaySystem) -> 
     shape = law.u_op.shape[-1], law.x_op.shape[-1]
     require_fit(shape, plant)
     if plant.loads and count_loads(law) not in (0, plant.loads):
-        raise JaxdelayError(f"The controller reads {count_loads(law)} loads, but the plant has {plant.loads}.")
+        raise JaxdelayError(
+            f"The controller reads {count_loads(law)} loads, but the plant has {plant.loads}."
+        )
     return plant.C is not None and shape[1] == plant.p and (plant.p != plant.n or law.observer is not None)
 
 

@@ -115,7 +115,9 @@ def excess(plant: DelaySystem, controller: Any, Q: Any, R: Any, *, basis_size: i
     best = _refined("excess", _optimum, plant, np.zeros((plant.m, plant.n)), on_states, R, basis_size).answer
     value, stable = evaluate(plant, law, Q, R, basis_size)
     kicks = jnp.eye(value.lifting.dimension, plant.n) @ (plant.B + plant.Bd.sum(0))
-    costs = jnp.stack([jnp.vdot(z, value.P @ z) for z in (kicks, value.lifting.constants @ _memory(plant, law))])
+    costs = jnp.stack(
+        [jnp.vdot(z, value.P @ z) for z in (kicks, value.lifting.constants @ _memory(plant, law))]
+    )
     return Excess(*jnp.where(stable, costs / best - 1, np.inf))
 
 
@@ -155,7 +157,9 @@ def _excess(
 
 
 @jax.jit
-def _optimum(plant: DelaySystem, _: Controller, Q: Any, R: Any, lifting: Lifting, frame: Frame | None) -> Trial:
+def _optimum(
+    plant: DelaySystem, _: Controller, Q: Any, R: Any, lifting: Lifting, frame: Frame | None
+) -> Trial:
     """The least cost with the whole state known, summed over each group of `excess_starts`."""
     model = LiftedModel.of(plant, lifting, frame)
     _, P, found = model.optimum_without_integrators(Q, R)

@@ -37,7 +37,9 @@ class _Regulator(NamedTuple):
 def redesign(controller: Controller, dt: float) -> tuple[Any, Any, Any, tuple[Any, ...]]:
     """x_taps, u_taps, Ki and the fields of the sampled observer."""
     if controller.plant is None or controller.plant.disturbance is None:
-        raise JaxdelayError("This controller has an observer but no plant with a disturbance. Make it with lqg.")
+        raise JaxdelayError(
+            "This controller has an observer but no plant with a disturbance. Make it with lqg."
+        )
     try:
         with np.errstate(over="raise", invalid="raise"):
             return _redesign(controller, dt)
@@ -61,7 +63,11 @@ def _redesign(controller: Controller, dt: float) -> tuple[Any, Any, Any, tuple[A
     k, seen = len(F), H @ np.eye(d, len(F))
     F = np.block([[F, np.zeros((k, len(integral)))], [dt * seen[integral], np.eye(len(integral))]])
     G = np.pad(G, ((0, len(integral)), (0, 0)))
-    P = riccati(F, G @ np.linalg.solve(weights.R, G.T), scipy.linalg.block_diag(seen.T @ weights.Q @ seen, weights.integral_weight))
+    P = riccati(
+        F,
+        G @ np.linalg.solve(weights.R, G.T),
+        scipy.linalg.block_diag(seen.T @ weights.Q @ seen, weights.integral_weight),
+    )
     # u = -M E[the next z, had u been zero], given the present reading too.
     M = np.linalg.solve(weights.R + G.T @ P @ G, G.T @ P)
     K, direct = M @ F, M[:, :d] @ L + dt * M[:, k:] @ np.eye(p)[integral]
@@ -80,10 +86,18 @@ def _redesign(controller: Controller, dt: float) -> tuple[Any, Any, Any, tuple[A
     rest = np.linalg.solve(np.eye(d) - A, B @ np.eye(p + loads + m)[channels])
     _, inputs = equilibria(plant, priorities(weights.Q, controller.integral))
     estimate = rest @ np.vstack([np.eye(p + loads, p), inputs])
-    memory = [np.outer(past.sum(0), row) for past, row in zip(pasts, np.pad(inputs, ((0, loads), (0, 0))), strict=True)]
+    memory = [
+        np.outer(past.sum(0), row)
+        for past, row in zip(pasts, np.pad(inputs, ((0, loads), (0, 0))), strict=True)
+    ]
     bias = Ki @ head_start(P, np.vstack([estimate, *memory, np.zeros((loads, p))]))
     rest = np.vstack([rest, np.pad(bias, ((0, 0), (0, loads + m)))])
-    return x_taps, u_taps, Ki, (A, B, C, C @ estimate + bias, rest, tuple(ages.tolist()), tuple(channels.tolist()))
+    return (
+        x_taps,
+        u_taps,
+        Ki,
+        (A, B, C, C @ estimate + bias, rest, tuple(ages.tolist()), tuple(channels.tolist())),
+    )
 
 
 def _regulator(model: Held, m: int, persistence: Float[np.ndarray, " loads"], turning: float) -> _Regulator:
@@ -115,5 +129,8 @@ def _past(read: np.ndarray, turning: float) -> Float[np.ndarray, "ages size"]:
     for length in np.diff(read[read > 0], prepend=0) - 1:
         size = int(24 + 0.7 * turning * length)
         nodes = (np.arange(length) + 0.5) / max(length, 1)
-        pieces += [np.eye(length) if length <= 2 * size else np.linalg.qr(legendre(nodes, size))[0], np.ones((1, 1))]
+        pieces += [
+            np.eye(length) if length <= 2 * size else np.linalg.qr(legendre(nodes, size))[0],
+            np.ones((1, 1)),
+        ]
     return scipy.linalg.block_diag(*pieces)

@@ -27,7 +27,9 @@ class Held(NamedTuple):
 def fastest_turning(plant: DelaySystem) -> float:
     """An angular frequency above that of any mode which oscillates, or which a delayed state can unsettle."""
     delayed = np.abs(np.linalg.eigvals(np.abs(plant.Ad).sum(0))).max()
-    coupled = np.abs(np.linalg.eigvals(plant.A[None] + np.array([-1, 0, 1])[:, None, None] * plant.Ad.sum(0)).imag)
+    coupled = np.abs(
+        np.linalg.eigvals(plant.A[None] + np.array([-1, 0, 1])[:, None, None] * plant.Ad.sum(0)).imag
+    )
     return float(coupled.max() + delayed)
 
 
@@ -35,7 +37,9 @@ def held(plant: DelaySystem, dt: float, least_size: int, noise: np.ndarray | Non
     """With at least this many Legendre functions on each piece of history, and this `noise` on x'."""
     free, n = DelaySystem(plant.A, tau=plant.tau, Ad=plant.Ad), plant.n
     longest = plant.tau[plant.Ad.any((1, 2))].max(initial=0)
-    size = min(least_size + fastest_turning(plant) * longest, 256, (LARGEST_DIMENSION / n - 1) / len(plant.tau))
+    size = min(
+        least_size + fastest_turning(plant) * longest, 256, (LARGEST_DIMENSION / n - 1) / len(plant.tau)
+    )
     F = np.asarray(LiftedModel.of(free, given_lifting(free, None, (), max(int(size), 1))).F)
     into = np.eye(len(F), n)
     matrices, lags = np.concatenate([plant.B[None], plant.Bd]), np.append(0, plant.tau) / dt

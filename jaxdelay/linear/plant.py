@@ -88,7 +88,9 @@ class DelaySystem(eqx.Module):
         self.x_op = optional("x_op", x_op, (n,))
         self.u_op = optional("u_op", u_op, (m,))
         self.delayed_input = Bd is not None
-        self.C = None if C is None else checks.shaped("C", C, (max(checks.real_array("C", C).size // n, 1), n))
+        self.C = (
+            None if C is None else checks.shaped("C", C, (max(checks.real_array("C", C).size // n, 1), n))
+        )
         loads = _inputs("E", E, n) if E is not None else _inputs("Ed", Ed, count * n) if Ed is not None else 0
         self.E = optional("E", E, (n, loads)) if loads else None
         self.Ed = optional("Ed", Ed, (count, n, loads)) if loads else None
@@ -140,7 +142,10 @@ def _fitting(disturbance: Disturbance, n: int, p: int, loads: int) -> Disturbanc
     k = len(disturbance.A)
     shapes = {"A": (k, k), "B": (n, k), "C": (p, k), "W": (n + k,) * 2, "V": (p, p), "load_rates": (loads,)}
 
-    arrays = [checks.shaped(f"The disturbance's {name}", getattr(disturbance, name), shapes[name]) for name in shapes]
+    arrays = [
+        checks.shaped(f"The disturbance's {name}", getattr(disturbance, name), shapes[name])
+        for name in shapes
+    ]
     return Disturbance(*arrays, checks.real_array("band", disturbance.band, finite=False).reshape(()))
 
 

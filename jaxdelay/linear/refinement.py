@@ -66,7 +66,9 @@ def refine(
         elif not stable and _has_unstable_root(*known((plant, controller, lifting))):
             return Refined(trial, np.float64(0))
         # Where more digits would take seconds, fewer will do.
-        elif error <= max(coarse * _COARSE, min(_CONVERGED * max(len(lifting.live) / 100, 1) ** 4, _ACCEPTABLE)):
+        elif error <= max(
+            coarse * _COARSE, min(_CONVERGED * max(len(lifting.live) / 100, 1) ** 4, _ACCEPTABLE)
+        ):
             break
     unresolved = ~(error <= acceptable)
     return Refined(trial, error, unresolved & stable if is_traced(P) else unresolved)

@@ -13,7 +13,11 @@ def with_loads_as_inputs(plant: DelaySystem) -> DelaySystem:
     if plant.E is None:
         return plant
     xp = checks.namespace(plant)
-    B, Bd, u_op = xp.hstack([plant.B, plant.E]), xp.dstack([plant.Bd, plant.Ed]), xp.append(plant.u_op, plant.load_op)
+    B, Bd, u_op = (
+        xp.hstack([plant.B, plant.E]),
+        xp.dstack([plant.Bd, plant.Ed]),
+        xp.append(plant.u_op, plant.load_op),
+    )
     return DelaySystem(plant.A, B, tau=plant.tau, Ad=plant.Ad, Bd=Bd, C=plant.C, x_op=plant.x_op, u_op=u_op)
 
 
@@ -23,7 +27,9 @@ def with_disturbance(plant: DelaySystem, disturbance: Disturbance) -> DelaySyste
     plant, into = with_loads_as_inputs(plant), np.eye(n + k, n)
     A = xp.block([[plant.A, disturbance.B], [np.zeros((k, n)), disturbance.A]])
     Ad, Bd = into @ plant.Ad @ into.T, into @ plant.Bd if plant.delayed_input else None
-    return DelaySystem(A, into @ plant.B, tau=plant.tau, Ad=Ad, Bd=Bd, C=xp.hstack([plant.output_matrix, disturbance.C]))
+    return DelaySystem(
+        A, into @ plant.B, tau=plant.tau, Ad=Ad, Bd=Bd, C=xp.hstack([plant.output_matrix, disturbance.C])
+    )
 
 
 def head_start(P: Float[Any, "d d"], target: Float[Any, "d-integrators p"]) -> Float[Array, "integrators p"]:

@@ -50,7 +50,9 @@ def largest_size(lifting: Lifting) -> int:
     # The histories that nothing reads, such as an observer's, take room but no part in the solving.
     unread = len(lifting.unread) * lifting.x_basis.dimension
     rooms = (LARGEST_DIMENSION, lifting.dimension - unread), (3 * LARGEST_DIMENSION, lifting.dimension)
-    return min(*((room - fixed) * lifting.size // max(used - fixed, 1) for room, used in rooms), _LARGEST_SIZE)
+    return min(
+        *((room - fixed) * lifting.size // max(used - fixed, 1) for room, used in rooms), _LARGEST_SIZE
+    )
 
 
 def lifting_for(

@@ -45,7 +45,11 @@ class SampledObserver(eqx.Module):
 
     def advance(self, estimate: Any, xs: Any, us: Any) -> Float[Array, " states"]:
         """From the readings and the inputs before this tick, newest first."""
-        xp, ages, channels = checks.namespace(self, estimate, xs, us), np.array(self.ages), np.array(self.channels)
+        xp, ages, channels = (
+            checks.namespace(self, estimate, xs, us),
+            np.array(self.ages),
+            np.array(self.channels),
+        )
         own = channels - xs.shape[1]
         places = np.where(own < 0, ages * xs.shape[1] + channels, xs.size + ages * us.shape[1] + own)
         return self.A @ estimate + self.B @ xp.concatenate([xs.reshape(-1), us.reshape(-1)])[places]
@@ -96,7 +100,9 @@ class SampledController(eqx.Module):
         if loads is None and checks.real_array("x", x).size == len(self.origin):
             return checks.shaped("x", x, self.origin.shape)
         x = checks.shaped("x", x, self.x_op.shape)
-        loads = self.origin[len(x) :] if loads is None else checks.shaped("loads", loads, (count_loads(self),))
+        loads = (
+            self.origin[len(x) :] if loads is None else checks.shaped("loads", loads, (count_loads(self),))
+        )
         return checks.namespace(x, loads).append(x, loads)
 
     def init(self, x: Any = None, u: Any = None, *, loads: Any = None) -> SampledState:
@@ -110,7 +116,14 @@ class SampledController(eqx.Module):
         return SampledState(xs, us, rest[-len(u) :], rest[: -len(u)])
 
     def step(
-        self, state: SampledState, x: Any, setpoint: Any = None, *, loads: Any = None, applied: Any = None, probe: Any = None
+        self,
+        state: SampledState,
+        x: Any,
+        setpoint: Any = None,
+        *,
+        loads: Any = None,
+        applied: Any = None,
+        probe: Any = None,
     ) -> tuple[Float[Array, " m"], SampledState]:
         """The input to hold until the next tick, and the new state, given the measured state `x`.
 
@@ -193,15 +206,29 @@ def sample(controller: Controller, dt: Any, limits: Any) -> SampledController:
             f"Only one controller with inputs can be sampled, but K0 has shape {controller.K0.shape}."
         )
     controller, xp = on_host(controller), checks.namespace(controller)
-    shared = "feedforward", "x_op", "u_op", "load_op", "plant", "integral", "state_names", "input_names", "load_names"
+    shared = (
+        "feedforward",
+        "x_op",
+        "u_op",
+        "load_op",
+        "plant",
+        "integral",
+        "state_names",
+        "input_names",
+        "load_names",
+    )
     fields = {name: getattr(controller, name) for name in shared}
     fields["low"], fields["high"] = _limits(limits, len(controller.u_op))
     if controller.observer is not None:
         if xp is not np:
-            raise JaxdelayError("An lqg controller is designed again for dt, on the host. Sample it outside jit, vmap and grad.")
+            raise JaxdelayError(
+                "An lqg controller is designed again for dt, on the host. Sample it outside jit, vmap and grad."
+            )
         _require_few_taps(float(controller.observer.system.tau.max()), float(dt))
         x_taps, u_taps, Ki, observer = redesign(controller, float(dt))
-        return SampledController(x_taps, u_taps, Ki, observer=SampledObserver(*observer), dt=float(dt), **fields)
+        return SampledController(
+            x_taps, u_taps, Ki, observer=SampledObserver(*observer), dt=float(dt), **fields
+        )
     K0 = controller.K0[None]
     recent, old = _integrals(controller.K1, float(dt))
     x_taps = xp.concatenate([recent, 0 * K0]) + xp.concatenate([K0, old])

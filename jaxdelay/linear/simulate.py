@@ -61,7 +61,9 @@ def simulate(
     outputs, result = respond(problem, ts, max_steps)
     xs, us = result.raise_if_failed(outputs) if throw else outputs
     # A trajectory refuses NaN, so the results are filled in afterwards.
-    data = Trajectory(ts, np.zeros(xs.shape), np.zeros(us.shape), _is_held(problem.drive, ts), **_names(plant, controller))
+    data = Trajectory(
+        ts, np.zeros(xs.shape), np.zeros(us.shape), _is_held(problem.drive, ts), **_names(plant, controller)
+    )
     ys = None if plant.C is None else xs @ on_host(plant.C).T
     measured = None if problem.drive.loads is None else on_host(problem.drive.loads.values(ts, ts[0]))
     return data.filled(xs=xs, us=us, outputs=ys, loads=measured)

@@ -46,7 +46,9 @@ class Wiring(NamedTuple):
         now = now + e.T @ measured[np.array(law.integral, int)] - u.T @ (law.K0 @ measured + law.Ki @ e)
         if observer:
             signals, tau = xp.vstack([measured, u]), xp.concatenate([tau, observer.tau])
-            now += estimates.T @ (observer.A @ estimates + observer.B @ signals) - u.T @ observer.C @ estimates
+            now += (
+                estimates.T @ (observer.A @ estimates + observer.B @ signals) - u.T @ observer.C @ estimates
+            )
             late = xp.concatenate([late, estimates.T @ (observer.Ad @ estimates + observer.Bd @ signals)])
         loads = plant.load_op - law.load_op if read and plant.loads else np.zeros(read)
         shift = xp.concatenate([C @ plant.x_op - law.x_op, loads, plant.u_op - law.u_op])

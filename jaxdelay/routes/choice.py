@@ -21,6 +21,7 @@ from ..refusals import LearnStatus
 from ..results import JaxdelayError, is_traced
 from ..trajectory import Trajectory
 from ..validation.fit import Fit
+from ..validation.replay import replay
 from .outputs import Identification, Log, Request, require_within_limits, within_limits
 
 # Errors that the past predicts to less than this share of an output's spread are no reason for another model.
@@ -29,6 +30,8 @@ _NEGLIGIBLE = 2e-3
 _LEVEL = 1e-3
 # Another model is much better if the variance of its errors is smaller by this factor.
 _MATERIAL = 1.01
+# A model replays the log far better if its errors are smaller by this factor.
+_FAR_BETTER = 0.7
 
 
 class Regression(NamedTuple):
@@ -65,7 +68,9 @@ class Route:
         open: Whether the log may decide. It cannot if it is traced, or its delays are.
     """
 
-    def __init__(self, runs: list[Trajectory], request: Request, method: str | None, regress: Callable[[], Regression]):
+    def __init__(
+        self, runs: list[Trajectory], request: Request, method: str | None, regress: Callable[[], Regression]
+    ):
         self.runs, self.request, run = runs, request, runs[0]
         self.traced = is_traced(runs, request.longest)
         needed = method == "outputs" or run.loads is not None or request.order not in (None, run.xs.shape[1])
@@ -91,10 +96,31 @@ class Route:
             return self.request
         return self.request._replace(order=found.model.order)
 
+    def _needs_more_than_a_state(self, alone: bool) -> bool:
+        """Whether the likelihood's model has what the regression's cannot: a hidden lag, or several dead times."""
+        found = self.identification
+        if found.sinusoids == 1 or not (alone or (not found.unusable and found.search.dead_times_differ())):
+            return False
+        if found.estimate is None or found.status:
+            return bool(found.unusable)
+        model = found.estimate.model
+        several = (
+            len(model.of(Kind.DELAY)) > 1
+            and not model.state_delays
+            and not found.estimate.whiteness.rejected.any()
+        )
+        return several or (alone and model.relative_degree(1 / found.samples.step) > 1)
+
     def _is_whole_state(self, regress: Callable[[], Regression]) -> bool:
         """The state route stands if its model's errors are white, or if the likelihood finds none better."""
-        # One noisy column is seldom a whole state, and its likelihood costs less than compiling the regression.
-        alone = self.runs[0].xs.shape[1] == 1 and _is_noisy(self.runs[0])
+        run, noisy = self.runs[0], _is_noisy(self.runs[0])
+        alone = noisy and run.xs.shape[1] == 1
+        # The regression takes seconds to compile, and is slow to search for a delay. Where it is unlikely to
+        # stand, the likelihood goes first.
+        if alone or (noisy and self.request.longest is None and run.us.shape[1] > 1):
+            with one_thread():
+                if self._needs_more_than_a_state(alone):
+                    return False
         if not alone and regress().exact:
             return True
         with one_thread():
@@ -102,9 +128,6 @@ class Route:
             # A sinusoid shows two numbers of a plant, so it cannot reveal a hidden state.
             if found.sinusoids == 1:
                 return True
-            # An input moves the derivative of a state at once, or after its delay.
-            if (found.unusable and (alone or regress().code)) or (alone and not found.status and found.estimate and found.estimate.model.relative_degree(1 / found.samples.step) > 1):
-                return False
             # A log that is too weak for a model of the whole state is too weak for any other.
             if (code := regress().code) and (alone or code != LearnStatus.UNCERTAIN):
                 return False
@@ -125,10 +148,25 @@ class Route:
             model = found.estimate.model
             if white and not (model.of(Kind.RATE) and start.likelihood.variance > (2 * _NEGLIGIBLE) ** 2):
                 return True
-            if instrumented and model.whole_state and all(model.values[key] > 0 for key in model.of(Kind.RATE)):
+            if (
+                instrumented
+                and model.whole_state
+                and all(model.values[key] > 0 for key in model.of(Kind.RATE))
+            ):
+                return True
+            # The likelihood may take a real plant's slow response for drift. A replay of the log shows that.
+            if found.open_loop and _replay_error(regress().plant(), self.runs) < _FAR_BETTER * _replay_error(
+                found.fit([]).plant, self.runs
+            ):
                 return True
             rival = estimate(model.edited(origin=False, skip=start.model.skip), problem, tolerance=3)
             return rival is None or start.likelihood.variance < _MATERIAL * rival.likelihood.variance
+
+
+def _replay_error(plant: DelaySystem, runs: list[Trajectory]) -> float:
+    """The geometric mean of the outputs' root-mean-square errors."""
+    errors = [logged.xs - simulated.xs for run in runs for logged, simulated in replay(plant, run, True)]
+    return float(np.exp(np.log(np.vstack(errors).var(0)).mean() / 2)) if errors else np.inf
 
 
 def _is_noisy(run: Trajectory) -> bool:
@@ -154,5 +192,10 @@ def _refitted(regression: Regression, problem: Problem) -> tuple[Estimate | None
 
 def _is_white(fit: Estimate, inputs: bool) -> bool:
     likelihood = fit.likelihood
-    test, variances = whiteness(likelihood, inputs), likelihood.sensor_variance * likelihood.predictor.S[0].diagonal()
-    return bool(((test.p_value > _LEVEL / likelihood.log.p) | (test.share * variances < _NEGLIGIBLE**2)).all())
+    test, variances = (
+        whiteness(likelihood, inputs),
+        likelihood.sensor_variance * likelihood.predictor.S[0].diagonal(),
+    )
+    return bool(
+        ((test.p_value > _LEVEL / likelihood.log.p) | (test.share * variances < _NEGLIGIBLE**2)).all()
+    )

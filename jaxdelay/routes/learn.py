@@ -111,7 +111,9 @@ def learn(
         design = best_design(built(), Q, R, initial=initial, setpoint=setpoint, **action)
         if tau is None:
             vague = fitted()[0].result.code == LearnStatus.DELAY_NOT_FOUND
-            code = checks.namespace(design, vague).where(vague, int(LearnStatus.DELAY_NOT_FOUND), design.result.code)
+            code = checks.namespace(design, vague).where(
+                vague, int(LearnStatus.DELAY_NOT_FOUND), design.result.code
+            )
             design = dataclasses.replace(design, result=Result(code, LearnStatus))
     # The likelihood makes more of one noisy column than the regression does, and can be cautious.
     second = route.open and runs[0].xs.shape[1] == 1 and route.whole_state and not is_traced(design.result)
@@ -123,7 +125,9 @@ def learn(
 
 def _from_outputs(route: Route, weights: Any, options: dict[str, Any]) -> Design:
     """Identify, design, and back off as far as the witness demands."""
-    options["integral"], options["integral_weight"] = integral_action(options["integral"], options["integral_weight"], weights[0], len(weights[1]))
+    options["integral"], options["integral_weight"] = integral_action(
+        options["integral"], options["integral_weight"], weights[0], len(weights[1])
+    )
     runs = route.runs
     if not route.traced and not is_traced(weights, options, route.request):
         fit = route.identification.fit(runs)
@@ -132,30 +136,46 @@ def _from_outputs(route: Route, weights: Any, options: dict[str, Any]) -> Design
         numbers = weights, options["integral_weight"]
 
         def judge(found: Identification, weights: Any, integral_weight: Any) -> Caution:
-            return _judged(found, found.fit([]), weights, options | {"integral_weight": integral_weight}, True)[1]
+            return _judged(
+                found, found.fit([]), weights, options | {"integral_weight": integral_weight}, True
+            )[1]
 
         fit, caution = traced.identify(runs, route.structured, judge, numbers)
         design = _designed(fit.plant, weights, options, True, caution.effort, caution.noise)
     xp = checks.namespace(design, fit.result, caution)
     code = xp.where(caution.margin < STANDARD_ERRORS, int(LearnStatus.UNCERTAIN), 0)
-    code = xp.where(fit.result.ok, xp.where(design.result.ok, code, int(LearnStatus.NOT_STABILISABLE)), fit.result.code)
+    code = xp.where(
+        fit.result.ok, xp.where(design.result.ok, code, int(LearnStatus.NOT_STABILISABLE)), fit.result.code
+    )
     names = {name: getattr(runs[0], name) for name in ("state_names", "input_names")}
     names |= {"load_names": runs[0].load_names} if design.controller.load_op is not None else {}
     controller = dataclasses.replace(design.controller, **names)
-    return Design(controller, design.value, design.iterates, Result(code, LearnStatus), OutputsReport(fit, design.report, caution))
+    return Design(
+        controller,
+        design.value,
+        design.iterates,
+        Result(code, LearnStatus),
+        OutputsReport(fit, design.report, caution),
+    )
 
 
-def _judged(found: Identification, fit: Fit, weights: Any, options: Any, filtered: bool = False) -> tuple[Design, Caution]:
+def _judged(
+    found: Identification, fit: Fit, weights: Any, options: Any, filtered: bool = False
+) -> tuple[Design, Caution]:
     """The whole state needs no filter, unless there is a disturbance to estimate or a load to feed forward."""
     plant, estimate = fit.plant, found.estimate
     if estimate is None or not fit.result.ok:
         return _designed(plant, weights, options, True, 1.0, 1.0), Caution()
     filtered = filtered or plant.C is not None or bool(plant.loads or estimate.model.of(Kind.RATE))
     design = functools.partial(_designed, plant, weights, options, filtered)
-    return safest_best(design, Witness(estimate, found.open_loop, found.unseen_feedback), float(found.log.dt), *weights)
+    return safest_best(
+        design, Witness(estimate, found.open_loop, found.unseen_feedback), float(found.log.dt), *weights
+    )
 
 
-def _designed(plant: DelaySystem, weights: Any, options: Any, filtered: bool, effort: Any, noise: Any) -> Design:
+def _designed(
+    plant: DelaySystem, weights: Any, options: Any, filtered: bool, effort: Any, noise: Any
+) -> Design:
     Q, R = weights
     if not filtered:
         return lqr(plant, Q, effort * R, throw=False, **options)

@@ -34,13 +34,20 @@ def identify(
     log, uneven = Log.of(runs)
     p, order = runs[0].xs.shape[1], request.order or runs[0].xs.shape[1]
     if sum(len(one.xs) for one in log.stretches) > MOST_SAMPLES:
-        raise JaxdelayError(f"A traced log of outputs may have up to {MOST_SAMPLES:,} samples. Average it first.")
+        raise JaxdelayError(
+            f"A traced log of outputs may have up to {MOST_SAMPLES:,} samples. Average it first."
+        )
     delays = p * (log.m + log.loads) + 1 if request.given is None else len(request.given)
     empty = _empty(order, p, log.m, log.loads, delays)
 
     def on_host(slopes: bool, stretches: Any, fixed: Any, bound: Any, numbers: Any) -> Any:
-        stretches, (dt, given, setpoint), bound, numbers = jax.tree.map(np.asarray, (stretches, fixed, bound, numbers))
-        found = Identification(log._replace(stretches=stretches, dt=dt), request._replace(longest=bound, given=given, order=order, setpoint=setpoint))
+        stretches, (dt, given, setpoint), bound, numbers = jax.tree.map(
+            np.asarray, (stretches, fixed, bound, numbers)
+        )
+        found = Identification(
+            log._replace(stretches=stretches, dt=dt),
+            request._replace(longest=bound, given=given, order=order, setpoint=setpoint),
+        )
         with one_thread():
             values, jacobian = _results(found, empty, slopes)
             if judge and not values["code"]:
@@ -48,9 +55,14 @@ def identify(
         return _flat(values), jacobian
 
     def call(slopes: bool, stretches: Any, *rest: Any) -> Any:
-        sizes = (len(_flat(empty)),), (len(_flat(empty)), slopes * sum(one.xs.size + one.us.size for one in stretches))
+        sizes = (
+            (len(_flat(empty)),),
+            (len(_flat(empty)), slopes * sum(one.xs.size + one.us.size for one in stretches)),
+        )
         shapes = tuple(jax.ShapeDtypeStruct(size, float) for size in sizes)
-        return jax.pure_callback(functools.partial(on_host, slopes), shapes, stretches, *rest, vmap_method="sequential")
+        return jax.pure_callback(
+            functools.partial(on_host, slopes), shapes, stretches, *rest, vmap_method="sequential"
+        )
 
     @jax.custom_jvp
     def results(*arguments: Any) -> Any:
@@ -65,11 +77,15 @@ def identify(
         return values, jacobian @ ravel_pytree(change)[0]
 
     unflatten = ravel_pytree(empty)[1]
-    fixed = eqxi.nondifferentiable((log.dt, request.given, request.setpoint), name="A fit from outputs, in ts, tau and setpoint,")
+    fixed = eqxi.nondifferentiable(
+        (log.dt, request.given, request.setpoint), name="A fit from outputs, in ts, tau and setpoint,"
+    )
     values = unflatten(results(log.stretches, fixed, *jax.lax.stop_gradient((request.longest, numbers))))
     code = jnp.where(uneven, int(LearnStatus.UNEVEN_TRACED), values["code"].astype(np.int32))
     values |= {name: values[name] > 0 for name in ("hold", "disturbed")}
-    fit = as_fit(values, log.m, order == p, request.delayed_input is not False, Result(code, LearnStatus), runs)
+    fit = as_fit(
+        values, log.m, order == p, request.delayed_input is not False, Result(code, LearnStatus), runs
+    )
     return fit, Caution(*values["caution"])
 
 
@@ -81,9 +97,27 @@ def _flat(values: Arrays) -> np.ndarray:
 def _empty(n: int, p: int, m: int, loads: int, delays: int) -> Arrays:
     """Each result at its fixed shape. Where the log is refused, these make a plant that does nothing."""
     k, inputs = MOST_FILTER_STATES * p, m + loads
-    shapes = {"A": (n, n), "B": (n, inputs), "Ad": (delays, n, n), "Bd": (delays, n, inputs), "tau": (delays,)}
-    shapes |= {"C": (p, n), "A_d": (k, k), "B_d": (n, k), "C_d": (p, k), "W_d": (n + k, n + k), "V_d": (p, p), "u_op": (inputs,)}
-    shapes |= {f"±{name}": shape for name, shape in shapes.items()} | {"±y_op": (p,), "x_op": (n,), "residual": (p,)}
+    shapes = {
+        "A": (n, n),
+        "B": (n, inputs),
+        "Ad": (delays, n, n),
+        "Bd": (delays, n, inputs),
+        "tau": (delays,),
+    }
+    shapes |= {
+        "C": (p, n),
+        "A_d": (k, k),
+        "B_d": (n, k),
+        "C_d": (p, k),
+        "W_d": (n + k, n + k),
+        "V_d": (p, p),
+        "u_op": (inputs,),
+    }
+    shapes |= {f"±{name}": shape for name, shape in shapes.items()} | {
+        "±y_op": (p,),
+        "x_op": (n,),
+        "residual": (p,),
+    }
     shapes |= {"load_rates": (loads,), "held": (inputs,), "caution": (len(Caution._fields),)}
     shapes |= dict.fromkeys(["band", "hold", "disturbed", "misfit", "code"], ())
     return {name: np.zeros(shape) for name, shape in shapes.items()}
@@ -91,7 +125,10 @@ def _empty(n: int, p: int, m: int, loads: int, delays: int) -> Arrays:
 
 def _results(found: Identification, empty: Arrays, slopes: bool) -> tuple[Arrays, np.ndarray]:
     data = slopes * sum(one.xs.size + one.us.size for one in found.log.stretches)
-    results, jacobians = {name: value.copy() for name, value in empty.items()}, {name: np.zeros((data, *value.shape)) for name, value in empty.items()}
+    results, jacobians = (
+        {name: value.copy() for name, value in empty.items()},
+        {name: np.zeros((data, *value.shape)) for name, value in empty.items()},
+    )
     results["code"] += found.status
     if found.estimate is not None and len(found.arrays[0]["tau"]) > len(empty["tau"]):
         results["code"] = np.array(LearnStatus.DELAY_NOT_FOUND)
@@ -121,6 +158,9 @@ def _jacobians(found: Identification) -> Arrays:
         jacobians[name] += np.multiply.outer(moved[:, -1], values[name])
     # The operating point follows the channels' means.
     eye, count = np.eye(len(found.point.value)), sum(len(one.xs) for one in stretches)
-    means = np.vstack([np.tile(part, (len(one.xs), 1)) for one in stretches for part in (eye[:p], eye[p:])]) / count
+    means = (
+        np.vstack([np.tile(part, (len(one.xs), 1)) for one in stretches for part in (eye[:p], eye[p:])])
+        / count
+    )
     point = means @ found.point.follows_mean.T
     return jacobians | {"x_op": point[:, :p] @ np.linalg.pinv(values["C"]).T, "u_op": point[:, p:]}

@@ -62,7 +62,9 @@ def safest_best(
             effort, noise = _RUNG ** (rung * np.array(powers))
             one, verdict = tried(effort, noise)
             if verdict.safe:
-                found.append((cost(verdict), one, caution._replace(effort=effort, noise=noise, margin=verdict.margin)))
+                found.append(
+                    (cost(verdict), one, caution._replace(effort=effort, noise=noise, margin=verdict.margin))
+                )
                 rungs = min(rungs, 2 * rung + 1)
                 break
     if not found:
@@ -102,8 +104,17 @@ class OutputsReport(Report):
         caution, (route, *rows) = Caution(*map(float, self.caution)), self.fit.rows()
         if not self.fit.result.ok:
             return [route, *rows]
-        rows = [(route[0], f"{route[1]}; then the optimal controller of that model"), *rows, *self.design.rows()[:1]]
-        rows.append(("stability", f"{caution.margin:.3g} standard errors from instability, whatever the plant's order"))
+        rows = [
+            (route[0], f"{route[1]}; then the optimal controller of that model"),
+            *rows,
+            *self.design.rows()[:1],
+        ]
+        rows.append(
+            (
+                "stability",
+                f"{caution.margin:.3g} standard errors from instability, whatever the plant's order",
+            )
+        )
         if caution.optimum_margin >= STANDARD_ERRORS:
             return rows
         cause = (

@@ -58,11 +58,19 @@ class Element(NamedTuple):
         def listed(name: str) -> list[str]:
             values = np.atleast_1d(getattr(self, name))
             errors = np.atleast_1d(self.errors.get(name, 0 * values))
-            return [f"{value:.4g}" + f" ± {error:.2g}" * bool(error) for value, error in zip(values, errors, strict=True)]
+            return [
+                f"{value:.4g}" + f" ± {error:.2g}" * bool(error)
+                for value, error in zip(values, errors, strict=True)
+            ]
 
         parts = [f"{'integrating, slope' if self.integrating else 'gain'} {listed('gain')[0]}"]
-        parts += [f"time constant {text}{' (unstable)' * text.startswith('-')}" for text in listed("time_constants")]
-        parts += [f"resonance at {w} rad with damping {z}" for w, z in zip(listed("frequencies"), listed("dampings"), strict=True)]
+        parts += [
+            f"time constant {text}{' (unstable)' * text.startswith('-')}" for text in listed("time_constants")
+        ]
+        parts += [
+            f"resonance at {w} rad with damping {z}"
+            for w, z in zip(listed("frequencies"), listed("dampings"), strict=True)
+        ]
         parts += [f"lead {text}{' (inverse response)' * text.startswith('-')}" for text in listed("leads")]
         return ", ".join([*parts, f"dead time {listed('dead_time')[0]}"])
 
@@ -102,13 +110,17 @@ class Fit(Report):
         """The power spectral density of each output's disturbance and noise. Its integral / 2π is a variance."""
         plant, omega = jax.device_get(self.plant), checks.real_array("omega", omega)
         if (own := plant.disturbance) is None:
-            raise JaxdelayError('This fit has no model of its disturbance. Call identify with method="outputs".')
+            raise JaxdelayError(
+                'This fit has no model of its disturbance. Call identify with method="outputs".'
+            )
         densities = [spectrum(plant, own, one) + own.V.diagonal() for one in omega.ravel()]
         return np.reshape(densities, (*omega.shape, plant.p))
 
     def replay(self) -> list[tuple[Trajectory, Trajectory]]:
         """Pairs of (logged, simulated) stretches. An unstable plant restarts from the log now and then."""
-        return [pair for run in self.runs for pair in replay(jax.device_get(self.plant), run, bool(self.hold))]
+        return [
+            pair for run in self.runs for pair in replay(jax.device_get(self.plant), run, bool(self.hold))
+        ]
 
     @property
     def simulation_error(self) -> Float[np.ndarray, " p"]:
@@ -123,7 +135,10 @@ class Fit(Report):
             rows = [("route", "the columns are the whole state: regression of their derivatives")]
             rows += self._responses(_first_order(plant)) + _matrices(plant, errors)
             point = f"x = {in_words(plant.x_op)}, u = {in_words(plant.u_op)}"
-            disturbance, residual = "found, and instrumented against" if self.disturbed else "none found", "the derivatives"
+            disturbance, residual = (
+                "found, and instrumented against" if self.disturbed else "none found",
+                "the derivatives",
+            )
         elif refused and not plant.B.any() and not plant.Bd.any():
             return refused
         else:
@@ -143,8 +158,15 @@ class Fit(Report):
 
     def _responses(self, elements: tuple[Element, ...]) -> list[tuple[str, str]]:
         run, plant = self.runs[0], self.plant
-        counts = {"y": (run.state_names, plant.p), "u": (run.input_names, plant.m), "w": (run.load_names, plant.loads)}
-        y, u, w = ([*(names or (f"{letter}[{i}]" for i in range(count)))] for letter, (names, count) in counts.items())
+        counts = {
+            "y": (run.state_names, plant.p),
+            "u": (run.input_names, plant.m),
+            "w": (run.load_names, plant.loads),
+        }
+        y, u, w = (
+            [*(names or (f"{letter}[{i}]" for i in range(count)))]
+            for letter, (names, count) in counts.items()
+        )
         return [(f"{y[one.output]} from {(u + w)[one.input]}", str(one)) for one in elements]
 
 
@@ -154,7 +176,13 @@ def _first_order(plant: DelaySystem) -> tuple[Element, ...]:
         return ()
     a, none, lags = plant.A[0, 0], np.zeros(0), np.append(0, plant.tau)
     terms = np.ndenumerate(np.vstack([plant.B, plant.Bd[:, 0]]))
-    return tuple(Element(0, j, not a, -b / a if a else b, np.array([-1 / a]) if a else none, none, none, none, lags[k], {}) for (k, j), b in terms if b)
+    return tuple(
+        Element(
+            0, j, not a, -b / a if a else b, np.array([-1 / a]) if a else none, none, none, none, lags[k], {}
+        )
+        for (k, j), b in terms
+        if b
+    )
 
 
 def _matrices(plant: DelaySystem, errors: StandardErrors) -> list[tuple[str, str]]:
@@ -173,7 +201,9 @@ def _disturbance(plant: DelaySystem, fit: Fit) -> str:
     poles, W = np.linalg.eigvals(plant.disturbance.A), plant.disturbance.W
     parts = ["white"] * bool(W[: plant.n, : plant.n].any())
     parts += [
-        f"periodic at {pole.imag:.3g} rad" if pole.imag else f"lasting {-1 / pole.real:.3g}" for pole in poles if pole.imag >= 0
+        f"periodic at {pole.imag:.3g} rad" if pole.imag else f"lasting {-1 / pole.real:.3g}"
+        for pole in poles
+        if pole.imag >= 0
     ]
     noise = np.sqrt(plant.disturbance.V.diagonal() / np.median(np.diff(np.unique(fit.runs[0].ts[:1000]))))
     return f"{', '.join(parts) or 'none found'}; sensor noise {in_words(noise, 2)} rms"

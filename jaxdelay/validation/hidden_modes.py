@@ -15,8 +15,6 @@ from ..refusals import LearnStatus
 
 # The share of a rejected model's errors that the inputs may predict.
 _MOST_SHARE = 0.1
-# The poles and zeros of a plain model, for each output.
-_PLAIN = 4
 
 
 def refusal(fit: Estimate, unseen_feedback: bool) -> LearnStatus:
@@ -36,13 +34,15 @@ def refusal(fit: Estimate, unseen_feedback: bool) -> LearnStatus:
     if not unseen_feedback:
         return LearnStatus.SUCCESS
     # A rational approximation can be right on the imaginary axis and wrong about the poles to its right.
-    if lasting and model.order + max(key.power for key in model.of(Kind.INPUT)) > _PLAIN * model.p:
+    if lasting and not model.is_plain:
         return LearnStatus.UNSEEN_FEEDBACK
     # Below its pole, an unstable lag looks like a lead.
     if model.imitates and fastest > 3 * _bandwidth(log):
         return LearnStatus.UNSEEN_FEEDBACK
     # Sims's test: errors that foretell the input were fed back, or are a mode that runs backwards in time.
-    if model.of(Kind.RATE) and (unstable or whiteness(fit.likelihood, ahead=True).p_value[reached].min() < 1e-3):
+    if model.of(Kind.RATE) and (
+        unstable or whiteness(fit.likelihood, ahead=True).p_value[reached].min() < 1e-3
+    ):
         return LearnStatus.UNSEEN_FEEDBACK
     return LearnStatus.SUCCESS
 
@@ -50,5 +50,7 @@ def refusal(fit: Estimate, unseen_feedback: bool) -> LearnStatus:
 def _bandwidth(log: Samples) -> float:
     """The angular frequency below which the inputs have 99% of their power."""
     u = max((run.u for run in log.runs), key=np.size)
-    power = (np.abs(np.fft.rfft((u - u.mean(1, keepdims=True)) * np.hanning(u.shape[1]))) ** 2).sum(0).cumsum()
+    power = (
+        (np.abs(np.fft.rfft((u - u.mean(1, keepdims=True)) * np.hanning(u.shape[1]))) ** 2).sum(0).cumsum()
+    )
     return 2 * np.pi * (1 + np.searchsorted(power, 0.99 * power[-1])) / (u.shape[1] * log.step)

@@ -37,14 +37,24 @@ def replay(plant: DelaySystem, run: Trajectory, hold: bool) -> list[tuple[Trajec
         length = max(np.searchsorted(ts[rows], ts[rows[:1]] + horizon).max(initial=0), 2)
         for start in range(0, len(rows) - length + 1, length)[: _MOST_STARTS - len(pairs)]:
             part = rows[start : start + length]
-            grid = ts[part[0]] + dt * np.arange(-model.ages.max(initial=0), (ts[part[-1]] - ts[part[0]]) / dt + 2)
-            means = np.diff([np.interp(grid, ts, column) for column in area.T]).reshape(plant.m, len(grid) - 1) / dt
+            grid = ts[part[0]] + dt * np.arange(
+                -model.ages.max(initial=0), (ts[part[-1]] - ts[part[0]]) / dt + 2
+            )
+            means = (
+                np.diff([np.interp(grid, ts, column) for column in area.T]).reshape(plant.m, len(grid) - 1)
+                / dt
+            )
             responses = _responses(model, plant.output_matrix, means)
             times = grid[-responses.shape[2] - 1 : -1]
             table = np.array([[np.interp(ts[part], times, row) for row in one] for one in responses]).mT
             simulated = plant.y_op + _fitted(table[0], table[1:], ys[part] - plant.y_op)
             inputs = us[part, : run.us.shape[1]]
-            pairs.append((Trajectory(ts[part], ys[part], inputs, hold, **names), Trajectory(ts[part], simulated, inputs, hold, **names)))
+            pairs.append(
+                (
+                    Trajectory(ts[part], ys[part], inputs, hold, **names),
+                    Trajectory(ts[part], simulated, inputs, hold, **names),
+                )
+            )
     return pairs
 
 
@@ -54,8 +64,12 @@ def _responses(model: Held, C: np.ndarray, inputs: np.ndarray) -> Float[np.ndarr
     samples = inputs.shape[1] - past
     z = inputs[model.channels[:, None], past - model.ages[:, None] + np.arange(samples)]
     G, z = np.pad(model.G, ((0, 0), (0, 1))), np.pad(z, ((0, 1), (0, 0)))  # A plant may have no inputs.
-    system = Filter(model.F[None], G[None], (C @ np.eye(C.shape[1], d))[None], np.zeros((1, len(C), entries + 1)))
-    return np.concatenate([system(in_blocks(z, system.length), 0.0)[..., :samples], system.free_response(samples)])
+    system = Filter(
+        model.F[None], G[None], (C @ np.eye(C.shape[1], d))[None], np.zeros((1, len(C), entries + 1))
+    )
+    return np.concatenate(
+        [system(in_blocks(z, system.length), 0.0)[..., :samples], system.free_response(samples)]
+    )
 
 
 def _fitted(forced: np.ndarray, free: np.ndarray, logged: np.ndarray) -> Float[np.ndarray, "samples p"]:

@@ -25,8 +25,8 @@ from jaxtyping import Complex, Float, Int
 from ..data.lags import lag_edges, past_means
 from ..identification.estimation import Estimate, regularised
 from ..identification.model import modes
-from ..identification.plants import Arrays, arrays, with_slopes
 from ..identification.neighbours import with_free_poles
+from ..identification.plants import Arrays, arrays, with_slopes
 from ..linear.discrete import Filter, in_blocks
 from ..linear.sampled import SampledController
 
@@ -63,6 +63,11 @@ class Witness:
         likelihood, wide = fit.likelihood, with_free_poles(fit)
         values, slopes = with_slopes(wide, functools.partial(arrays, wide.model, likelihood.log, 1.0, None))
         root = np.linalg.inv(np.linalg.cholesky(regularised(wide.information)))
+        # No feedback acts on a part that the inputs do not reach, so the bounded log vouches for its poles.
+        reached = fit.model.reaches().any(1)[
+            [block.output for block in fit.model.blocks.values() for _ in range(block.order)]
+        ]
+        slopes |= {name: slopes[name] * reached[:, None] for name in ("A", "Ad")}
         # The plant's matrices, and their changes along independent errors of one standard deviation.
         self.plant = plant = values, {name: np.tensordot(root, slope, 1) for name, slope in slopes.items()}
         self.log = log = likelihood.log
@@ -100,11 +105,22 @@ class Witness:
             alone = [z * (channels == p + j)[:, None] for j in self.inputs]
             vs = np.array([shown(in_blocks(one, shown.length), 0.0)[0, :, : z.shape[1]] for one in alone])
             for i in range(p):
-                inputs = (past_means(v[i : i + 1], edges) for v, edges in zip(vs * reached.T[..., None], self.edges[1:], strict=True))
-                rows = np.vstack([past_means(errors[i : i + 1], fine), *(one[:, -errors.shape[1] :] for one in inputs), errors[i]])
+                inputs = (
+                    past_means(v[i : i + 1], edges)
+                    for v, edges in zip(vs * reached.T[..., None], self.edges[1:], strict=True)
+                )
+                rows = np.vstack(
+                    [
+                        past_means(errors[i : i + 1], fine),
+                        *(one[:, -errors.shape[1] :] for one in inputs),
+                        errors[i],
+                    ]
+                )
                 rows -= rows.mean(1, keepdims=True)
                 grams[i] = grams[i] + rows @ rows.T
-        self.weights, self.roots = map(np.array, zip(*(_posterior(gram, smooth) for gram in grams), strict=True))
+        self.weights, self.roots = map(
+            np.array, zip(*(_posterior(gram, smooth) for gram in grams), strict=True)
+        )
 
     def judge(self, law: SampledController) -> Verdict:
         """The law must stabilise the fitted model."""
@@ -117,7 +133,9 @@ class Witness:
         u = np.pad(feedback @ y, ((0, 0), (0, log.m - m), (0, 0)))
         lags = [_bins(edges, omega) for edges in self.edges]
         shown = self.shown[..., None] * u[:, None, self.inputs]
-        by_inputs = np.concatenate([lag[:, None, :, None] * shown[:, :, None, k] for k, lag in enumerate(lags[1:])], 2)
+        by_inputs = np.concatenate(
+            [lag[:, None, :, None] * shown[:, :, None, k] for k, lag in enumerate(lags[1:])], 2
+        )
         k = lags[0].shape[1]
         colour = 1 - lags[0] @ self.weights[:, :k].T
         error = (self.weights[:, None, k:] @ by_inputs)[:, :, 0] / colour[..., None]
@@ -131,7 +149,10 @@ class Witness:
         # A relative error cannot move a pole across the imaginary axis, but an error in the plant's terms can.
         by_terms = np.linalg.norm(_root_slopes(*self.plant, 1j * omega / tick, held) - self.own, axis=1)
         margins = np.minimum(np.maximum(room, 0) / (spread + 1e-300), 1 / (by_terms + 1e-300))
-        stable = np.abs(np.unwrap(np.angle(np.linalg.det(np.eye(p) - error) * colour.prod(1)))[[0, -1]]).max() < np.pi / 2
+        stable = (
+            np.abs(np.unwrap(np.angle(np.linalg.det(np.eye(p) - error) * colour.prod(1)))[[0, -1]]).max()
+            < np.pi / 2
+        )
         covariances = (
             np.trapezoid((one @ one.conj().mT).real, omega, axis=0) / np.pi * np.outer(unit, unit)
             for one, unit in ((y, log.scale[:p]), (u[:, :m], log.scale[p : p + m]))
@@ -139,7 +160,9 @@ class Witness:
         return Verdict(margins.min() * stable, omega[margins.argmin()] / tick, *covariances)
 
 
-def _root_slopes(plant: Arrays, changes: Arrays, s: np.ndarray, feedback: Response) -> Float[np.ndarray, "omega changes"]:
+def _root_slopes(
+    plant: Arrays, changes: Arrays, s: np.ndarray, feedback: Response
+) -> Float[np.ndarray, "omega changes"]:
     """How far each of the plant's `changes` moves the loop's characteristic function towards zero, as a share."""
     m, lags = feedback.shape[1], np.exp(-s[:, None] * plant["tau"])
     A, B = (plant[now] + np.tensordot(lags, plant[later], 1) for now, later in (("A", "Ad"), ("B", "Bd")))
@@ -147,9 +170,14 @@ def _root_slopes(plant: Arrays, changes: Arrays, s: np.ndarray, feedback: Respon
     x = np.linalg.inv(s[:, None, None] * np.eye(A.shape[1]) - A - pushed @ plant["C"])
     u = np.pad(feedback @ plant["C"] @ x, ((0, 0), (0, B.shape[2] - m), (0, 0)))
     slopes = {"A": x.mT, "B": u.mT, "C": (x @ pushed).mT}
-    slopes |= {later: lags[..., None, None] * slopes[now][:, None] for now, later in (("A", "Ad"), ("B", "Bd"))}
+    slopes |= {
+        later: lags[..., None, None] * slopes[now][:, None] for now, later in (("A", "Ad"), ("B", "Bd"))
+    }
     slopes["tau"] = -s[:, None] * sum((slopes[name] * plant[name]).sum((2, 3)) for name in ("Ad", "Bd"))
-    return sum(slope.real.reshape(len(s), -1) @ changes[name].reshape(len(changes[name]), -1).T for name, slope in slopes.items())
+    return sum(
+        slope.real.reshape(len(s), -1) @ changes[name].reshape(len(changes[name]), -1).T
+        for name, slope in slopes.items()
+    )
 
 
 def _spread(fine: np.ndarray, coarse: np.ndarray) -> Float[np.ndarray, "fine coarse"]:
@@ -164,13 +192,17 @@ def _posterior(gram: np.ndarray, smooth: list[np.ndarray]) -> tuple[np.ndarray, 
     detail = np.diag(np.concatenate([np.full(len(one), 1 / len(one)) for one in smooth[1:]]))
     found = []
     for large, fine in itertools.product(_SMOOTH, _DETAILED):
-        prior = scipy.linalg.block_diag(own + 0.01 * np.eye(len(own)), large**2 * others + (fine**2 + 1e-8) * detail)
+        prior = scipy.linalg.block_diag(
+            own + 0.01 * np.eye(len(own)), large**2 * others + (fine**2 + 1e-8) * detail
+        )
         root = np.linalg.cholesky(prior)
         lower = np.linalg.cholesky(root.T @ gram[:-1, :-1] @ root + np.eye(len(root)))
         root = scipy.linalg.solve_triangular(lower, root.T, lower=True).T
         seen = root.T @ gram[:-1, -1]
         # A larger prior is one more parameter, which pays Akaike's price.
-        evidence = seen @ seen - 2 * np.log(lower.diagonal()).sum() - 2 * (int(large > _SMOOTH[0]) + int(fine > 0))
+        evidence = (
+            seen @ seen - 2 * np.log(lower.diagonal()).sum() - 2 * (int(large > _SMOOTH[0]) + int(fine > 0))
+        )
         found.append((evidence, root @ seen, root))
     return max(found, key=lambda one: one[0])[1:]
 
@@ -185,12 +217,18 @@ def _response(law: SampledController, omega: np.ndarray) -> Response:
     (m, p), columns, back = law.feedforward.shape, len(law.origin), np.exp(-1j * omega)[:, None, None]
 
     def polynomial(taps: np.ndarray) -> Response:
-        return sum((back**k * taps[k] for k in np.flatnonzero(taps.any((1, 2)))), 0 * back * np.zeros(taps.shape[1:]))
+        return sum(
+            (back**k * taps[k] for k in np.flatnonzero(taps.any((1, 2)))), 0 * back * np.zeros(taps.shape[1:])
+        )
 
-    on_y = polynomial(law.x_taps[..., :p]) + law.dt * back / (1 - back) * law.Ki @ np.eye(p)[list(law.integral)]
+    on_y = (
+        polynomial(law.x_taps[..., :p]) + law.dt * back / (1 - back) * law.Ki @ np.eye(p)[list(law.integral)]
+    )
     on_u = np.eye(m) + back * polynomial(law.u_taps)
     if (observer := law.observer) is not None:
-        entries = back.mT ** (np.array(observer.ages)[:, None] + 1) * np.eye(columns + m)[list(observer.channels)]
+        entries = (
+            back.mT ** (np.array(observer.ages)[:, None] + 1) * np.eye(columns + m)[list(observer.channels)]
+        )
         seen = observer.C @ np.linalg.solve(np.eye(len(observer.A)) - back * observer.A, observer.B @ entries)
         on_y, on_u = on_y + seen[..., :p], on_u + seen[..., columns:]
     return -np.linalg.solve(on_u, on_y)

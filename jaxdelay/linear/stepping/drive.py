@@ -83,7 +83,9 @@ class Drive:
 
     @property
     def sources(self) -> list[Source]:
-        return [source for source in (self.history, self.u, self.disturbance, self.setpoint, self.loads) if source]
+        return [
+            source for source in (self.history, self.u, self.disturbance, self.setpoint, self.loads) if source
+        ]
 
     def padded(self) -> "Drive":
         names = "history", "u", "disturbance", "setpoint", "loads"
@@ -113,7 +115,9 @@ class Drive:
         if self.setpoint is not None and self.entries.setpoint is not None:
             forcing += product(self.setpoint(times), self.entries.setpoint.T)
         if self.loads is not None:
-            forcing = forcing.at[:, -len(self.u_op) - len(self.loads.origin) : -len(self.u_op)].add(self.loads(times))
+            forcing = forcing.at[:, -len(self.u_op) - len(self.loads.origin) : -len(self.u_op)].add(
+                self.loads(times)
+            )
         return forcing
 
     def _reading(self, xs: Float[Array, "times n"], loads: Any) -> Float[Array, "times columns"]:

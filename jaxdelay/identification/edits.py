@@ -7,7 +7,8 @@ from collections.abc import Iterable
 import numpy as np
 from jaxtyping import Float
 
-from .model import NONE, WITH_INPUT, Block, Kind, Model, Parameter, StateSpace
+from .model import NONE, WITH_INPUT, Block, Kind, Model, Parameter
+from .state_space import StateSpace
 
 Polynomial = Float[np.ndarray, " degree+1"]
 # The terms of one block that share a signal and a delay, named by their lowest power.
@@ -139,6 +140,6 @@ def _with_unit_disturbance(
 
 def _spectra(model: Model, omega: float) -> dict[Parameter, Float[np.ndarray, " p"]]:
     """What each disturbance adds to each output's spectrum."""
-    A, _, E, C, _, _ = StateSpace(model)(np.array([list(model.values.values())]))
+    A, _, E, C, _, _ = StateSpace(model)()
     response = C[0] @ np.linalg.solve(1j * omega * np.eye(A.shape[1]) - A[0], E[0])
     return dict(zip(model.of(Kind.SIZE), np.abs(response.T) ** 2 + 1e-100, strict=True))

@@ -9,9 +9,10 @@ import numpy as np
 from jaxtyping import Bool, Float
 
 from ..data.samples import Samples
-from .model import Kind, Model, Parameter, StateSpace, modes
+from .model import Kind, Model, Parameter
 from .predictor import Likelihood
 from .residuals import Whiteness, whiteness
+from .state_space import StateSpace, modes
 
 _MOST_STEPS = 40
 
@@ -73,6 +74,11 @@ class Estimate:
     @functools.cached_property
     def whiteness(self) -> Whiteness:
         return whiteness(self.likelihood)
+
+    @property
+    def unexplained(self) -> list[int]:
+        """The outputs whose errors the past still predicts."""
+        return np.flatnonzero(self.whiteness.rejected).tolist()
 
     @functools.cached_property
     def covariance(self) -> Float[np.ndarray, "free free"]:

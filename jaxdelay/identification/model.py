@@ -13,16 +13,11 @@ A model is a dict from parameters to numbers, so that a change of structure is a
 
 import dataclasses
 import enum
-import functools
 from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Bool, Complex, Float
-
-from ..linear.basis import Legendre
-from ..linear.discrete import Stack
-from ..linear.lifting import transport
+from jaxtyping import Bool, Float
 
 NONE = -1
 WITH_INPUT = -2
@@ -207,141 +202,3 @@ def side_by_side(rows: list[Model], variances: list[float]) -> Model:
             fixed |= {moved} if key in row.fixed else set()
     skip = max((row.skip for row in rows if row.skip is not None), default=None)
     return Model(blocks, values, rows[0].hold, skip, max(row.line for row in rows), frozenset(fixed))
-
-
-class Matrices(NamedTuple):
-    """x' = A x + B v + E w and y = C x + noise, where v holds the delayed signals of `StateSpace.paths`.
-
-    w is white noise of unit intensity, and `sensors` are the variances of the outputs' noise.
-    """
-
-    A: Stack
-    B: Stack
-    E: Stack
-    C: Stack
-    sensors: Float[np.ndarray, "stack p"]
-    delays: Float[np.ndarray, "stack paths"]
-
-
-class StateSpace:
-    """From a stack of parameter vectors of one structure to their matrices.
-
-    The states are the blocks', then the shaping filters', then the delay lines'. A delayed output is a path,
-    like a delayed input. With `lines`, that path carries the measured output, and a delay line adds what the
-    output without noise differs by. The line is only an approximation, but so it acts on a small signal.
-    """
-
-    def __init__(self, model: Model, lines: bool = True):
-        self.keys = keys = list(model.values)
-        p, sources = model.p, [key.signal for key in model.of(Kind.SIZE)]
-        filters = [key.signal for key in model.of(Kind.RATE, Kind.DAMPING)]
-        reads = list(
-            dict.fromkeys((key.kind, key.signal, key.delay) for key in model.of(Kind.INPUT, Kind.OUTPUT))
-        )
-        delayed = [read for read in reads if read[0] == Kind.OUTPUT and read[2] != NONE]
-        self.paths = [read for read in reads if read[0] == Kind.INPUT] + delayed
-        self.paths += list(dict.fromkeys((kind, signal, NONE) for kind, signal, _ in delayed if lines))
-        sizes = {("block", b): block.order for b, block in model.blocks.items()}
-        sizes |= {("filter", s): filters.count(s) for s in sources}
-        sizes |= {("line", read): model.line for read in delayed if lines}  # type: ignore[misc]
-        at = dict(zip(sizes, np.cumsum([0, *sizes.values()]).tolist(), strict=False))
-        self.d = d = sum(sizes.values())
-        self.n = model.order
-        # Rows are [x', y], and columns [x, y, v, w]. The last pattern is the constant one.
-        self.columns = d + p, d + p + len(self.paths)
-        patterns = np.zeros((len(keys) + 1, d + p, self.columns[1] + len(sources)))
-        self.loads: list[tuple[slice, int, list[int]]] = []
-        index = {key: k for k, key in enumerate(keys)}
-
-        for b, (output, order) in model.blocks.items():
-            first = at["block", b]
-            patterns[-1, d + output, first] = 1
-            patterns[-1, first : first + order - 1, first + 1 : first + order] = np.eye(order - 1)
-
-        def line(read: tuple) -> np.ndarray:
-            """The rows over all columns that give the flow of this read's delay line, and then its outflow."""
-            rows, table = np.zeros((model.line + 1, patterns.shape[2])), _line(model.line)
-            rows[:, d + read[1]], rows[:, at["line", read] + np.arange(model.line)] = (
-                table[:, 0],
-                table[:, 1:],
-            )
-            rows[:, d + p + self.paths.index((*read[:2], NONE))] = -table[:, 0]
-            return rows
-
-        for read in delayed if lines else []:
-            flow = patterns[index[Parameter(Kind.DELAY, signal=read[2])]]
-            flow[at["line", read] + np.arange(model.line)] = line(read)[:-1]
-        for (kind, b, signal, power, delay), pattern in zip(keys, patterns, strict=False):
-            row = d + power
-            if b != NONE:
-                output, order = model.blocks[b]
-                row = d + output if power == order else at["block", b] + order - 1 - power
-            if kind == Kind.DENOMINATOR:
-                pattern[row, at["block", b]] = -1
-            elif kind == Kind.OUTPUT and delay == NONE:
-                pattern[row, d + signal] = 1
-            elif (read := (kind, signal, delay)) in self.paths:
-                pattern[row] = line(read)[-1] if lines and read in delayed else 0
-                pattern[row, d + p + self.paths.index(read)] = 1
-            elif kind not in (Kind.DELAY, Kind.SENSOR):
-                first, order = at["filter", signal], sizes["filter", signal]
-                last, white = first + order - 1, self.columns[1] + sources.index(signal)
-                if kind == Kind.ENTRY or not order:
-                    pattern[row, first if order else white] = 1
-                elif delay == WITH_INPUT:
-                    pattern[last, white], rows = (
-                        1,
-                        slice(at["block", b], at["block", b] + model.blocks[b].order),
-                    )
-                    own = [d + p + k for k, path in enumerate(self.paths) if path[:2] == (Kind.INPUT, power)]
-                    self.loads.append((rows, first, own))
-                elif kind == Kind.SIZE:
-                    pattern[last, white] = patterns[-1, row, first] = 1
-                elif kind == Kind.DAMPING or order == 1:
-                    pattern[last, last] = -1
-                else:
-                    pattern[first, last], pattern[last, first] = 1, -1
-
-        self.shape, self.patterns = patterns.shape[1:], patterns.reshape(len(patterns), -1)
-        kinds = np.array([key.kind for key in keys])
-        self.logarithms = np.flatnonzero(kinds >= Kind.SENSOR)
-        self.lags = np.flatnonzero(kinds == Kind.DELAY)
-        self.sensors = [index.get(Parameter(Kind.SENSOR, signal=i), -1) for i in range(p)]
-        self.delays = [index.get(Parameter(Kind.DELAY, signal=read[2]), -1) for read in self.paths]
-        self.passes_through = patterns[:, d:, d : d + p].any()
-
-    def __call__(self, theta: Float[np.ndarray, "stack parameters"]) -> Matrices:
-        """`theta` is in the order of `keys`."""
-        theta = np.hstack([theta, np.zeros((len(theta), 1))])
-        factors, (v, w), d = theta.copy(), self.columns, self.d
-        factors[:, -1], factors[:, self.logarithms] = 1, np.exp(theta[:, self.logarithms])
-        factors[:, self.lags] = 1 / np.maximum(theta[:, self.lags], 1e-30)
-        table = (factors @ self.patterns).reshape(-1, *self.shape)
-        # A disturbance that adds to an output is not seen by the blocks.
-        C, n = table[:, d:, :d], self.n
-        if self.passes_through:
-            C[..., :n] = np.linalg.solve(np.eye(v - d) - table[:, d:, d:v], C[..., :n])
-        A = table[:, :d, :d].copy()
-        A[..., :n] += table[:, :d, d:v] @ C[..., :n]
-        for rows, column, paths in self.loads:
-            A[:, rows, column] += table[:, rows, paths].sum(-1)
-        return Matrices(
-            A, table[:, :d, v:w], table[:, :d, w:], C, factors[:, self.sensors], theta[:, self.delays]
-        )
-
-
-@functools.cache
-def _line(size: int) -> Float[np.ndarray, "size+1 1+size"]:
-    """A unit delay by the Legendre tau method: the rows over [inflow, states] of its flow and its outflow."""
-    return np.vstack(transport(Legendre(np.ones(1), size), np.ones(1)))
-
-
-def modes(model: Model) -> tuple[Complex[np.ndarray, " n"], Float[np.ndarray, " n"]]:
-    """The plant's poles, and the sizes of their residues from the inputs to the outputs."""
-    space = StateSpace(model)
-    A, B, _, C, _, _ = space(np.array([list(model.values.values())]))
-    own = np.r_[: space.n, space.n + len(model.of(Kind.RATE, Kind.DAMPING)) : space.d]
-    poles, vectors = np.linalg.eig(A[0][np.ix_(own, own)])
-    inputs = B[0][own][:, [kind == Kind.INPUT for kind, _, _ in space.paths]]
-    reach = np.linalg.solve(vectors + 1e-14 * np.eye(len(poles)), inputs)
-    return poles, np.linalg.norm(reach, axis=1) * np.linalg.norm(C[0][:, own] @ vectors, axis=0)

@@ -8,15 +8,25 @@ import dataclasses
 import itertools
 import math
 from collections.abc import Hashable, Iterator
+from typing import NamedTuple
 
 import numpy as np
 
 from . import edits
 from .estimation import Estimate, Problem, at_a_bound, likelihood_of, regularised
 from .model import NONE, WITH_INPUT, Kind, Model, Parameter
-from .starts import line_size
+from .regressions import line_size
 
-Proposals = Iterator[tuple[Hashable, Model]]
+
+class Proposal(NamedTuple):
+    """A `distant` model is no small change of the present one, so its first guess is rough."""
+
+    name: Hashable
+    model: Model
+    distant: bool = False
+
+
+Proposals = Iterator[Proposal]
 
 MOST_LINE = 32
 MOST_FILTER_STATES = 4  # for each output
@@ -32,10 +42,10 @@ def simpler(fit: Estimate, problem: Problem) -> Proposals:
 
     for size in model.of(Kind.SIZE):
         if 1 / variance[size] < _DOUBT**2 * problem.price:
-            yield ("quiet", size), model.edited(without=[size])
+            yield Proposal(("quiet", size), model.edited(without=[size]))
         rate = Parameter(Kind.RATE, signal=size.signal)
         if size.block != NONE and rate in model.values and model.values[rate] + 3 * variance[rate] ** 0.5 > 1:
-            yield (
+            yield Proposal(
                 ("white", size),
                 edits.with_disturbance_moved(model, size, Parameter(Kind.SIZE, size.block), 0.0),
             )
@@ -47,7 +57,9 @@ def simpler(fit: Estimate, problem: Problem) -> Proposals:
         ]
         for k, group in enumerate(groups if zeros else groups[:1]):
             for cancel in (False, True)[bool(k) : 1 + zeros] if len(group) < block.order else ():
-                yield ("lower", b, block.order, k, cancel), edits.without_poles(model, b, group, cancel)
+                yield Proposal(
+                    ("lower", b, block.order, k, cancel), edits.without_poles(model, b, group, cancel)
+                )
     delays = sorted((key for key in free if key.kind == Kind.DELAY), key=model.values.__getitem__)
     for one, other in itertools.pairwise(delays):
         apart = np.equal(range(len(free)), free.index(one)) * 1.0 - np.equal(
@@ -55,7 +67,7 @@ def simpler(fit: Estimate, problem: Problem) -> Proposals:
         )
         if (apart @ theta) ** 2 < problem.price * (apart @ fit.covariance @ apart):
             vague, sharp = sorted((one, other), key=variance.__getitem__, reverse=True)
-            yield ("tied", one, other), edits.with_delay_replaced(model, vague.signal, sharp.signal)
+            yield Proposal(("tied", one, other), edits.with_delay_replaced(model, vague.signal, sharp.signal))
 
 
 def unconnected(fit: Estimate, problem: Problem) -> Proposals:
@@ -67,7 +79,7 @@ def unconnected(fit: Estimate, problem: Problem) -> Proposals:
         if theta @ np.linalg.solve(fit.covariance[np.ix_(k, k)], theta) < _DOUBT * problem.price and (
             path.kind == Kind.INPUT or path.delay != NONE
         ):
-            yield ("unconnected", path), model.edited(without=terms)
+            yield Proposal(("unconnected", path), model.edited(without=terms))
 
 
 def stepwise(fit: Estimate, problem: Problem, add: bool = True) -> Proposals:
@@ -109,12 +121,12 @@ def stepwise(fit: Estimate, problem: Problem, add: bool = True) -> Proposals:
         inside[gains.argmax()] ^= True
         optional[gains.argmax()] = False
 
-    def changed(old: np.ndarray, new: np.ndarray) -> tuple[Hashable, Model]:
+    def changed(old: np.ndarray, new: np.ndarray) -> Proposal:
         added, dropped = ([keys[k] for k in np.flatnonzero(one)] for one in (new & ~old, old & ~new))
         edited = model.edited(dict.fromkeys(added, 0.0), [key for key in dropped if key.kind != Kind.DELAY])
         for key in dropped:
             edited = edits.with_delay_replaced(edited, key.signal, NONE) if key.kind == Kind.DELAY else edited
-        return (*added, *dropped), edited
+        return Proposal((*added, *dropped), edited)
 
     # All the changes at once, then fewer and fewer, then each by itself.
     count = len(sequence) - 1
@@ -166,7 +178,7 @@ def richer(fit: Estimate, problem: Problem) -> Proposals:
     for size in model.of(Kind.SIZE):
         rate, damping = (Parameter(kind, signal=size.signal) for kind in (Kind.RATE, Kind.DAMPING))
         if rate not in model.values and _has_room(model, 1):
-            yield ("coloured", size), edits.with_disturbance_moved(model, size, size, 1.0)
+            yield Proposal(("coloured", size), edits.with_disturbance_moved(model, size, size, 1.0))
         elif rate in model.values and damping not in model.values:
             output = size.power if size.block == NONE else model.blocks[size.block].output
             loads = {
@@ -176,7 +188,7 @@ def richer(fit: Estimate, problem: Problem) -> Proposals:
             }
             for place in [*sorted(loads), *_places(model, output)]:
                 if place != size._replace(signal=NONE):
-                    yield (
+                    yield Proposal(
                         ("moved", size.signal, place),
                         edits.with_disturbance_moved(model, size, place, math.exp(model.values[rate])),
                     )
@@ -186,15 +198,17 @@ def richer(fit: Estimate, problem: Problem) -> Proposals:
         delay = min(model.delay(path.delay) for path in paths)
         fastest = 1 / max(np.abs(np.roots(model.denominator(b))).max(), 0.3)
         if block.order < problem.most_order:
-            yield ("lag", b, block.order), edits.with_lag(model, b, max(min(delay, fastest) / 3, step / 2))
+            yield Proposal(
+                ("lag", b, block.order), edits.with_lag(model, b, max(min(delay, fastest) / 3, step / 2))
+            )
         for path in paths:
             if (degree := len(edits.numerator(model, path)) - 1) < block.order - 1:
                 time = max(min(model.delay(path.delay), fastest) / 2, step / 2)
                 for sign in -1, 1:
                     edited = edits.with_factor(model, path, np.array([sign * time, 1]), sign * time)
-                    yield ("zero", path, block.order, degree, sign), edited
+                    yield Proposal(("zero", path, block.order, degree, sign), edited)
         if 1 < block.order < problem.most_order and delay > 4 * step:
-            yield ("all-pass", b, block.order), edits.with_lag(model, b, delay / 4, zero=-delay / 4)
+            yield Proposal(("all-pass", b, block.order), edits.with_lag(model, b, delay / 4, zero=-delay / 4))
 
 
 def with_a_state_delay(fit: Estimate, problem: Problem) -> Proposals:
@@ -211,23 +225,23 @@ def with_a_state_delay(fit: Estimate, problem: Problem) -> Proposals:
     for lag in 1.5 ** np.arange(6) if not model.state_delays and len(model.blocks) == model.p else ():
         if 3 * step < lag < problem.longest:
             skip = model.skip and max(model.skip, math.ceil(lag / step))
-            yield (
+            yield Proposal(
                 ("state delay", lag),
                 model.edited(dict.fromkeys(terms, 0.0) | {delay: lag}, line=line_size(lag), skip=skip),
             )
 
 
-def noisier(fit: Estimate, problem: Problem, outputs: list[int]) -> Proposals:
-    """With a finer delay line, or one more disturbance on one of `outputs`: slow, fast or periodic."""
+def noisier(fit: Estimate, problem: Problem) -> Proposals:
+    """With a finer delay line, or one more disturbance on an unexplained output: slow, fast or periodic."""
     model, step = fit.model, problem.log.step
     if model.line < MOST_LINE and model.state_delays:
-        yield ("line", model.line), model.edited(line=min(2 * model.line, MOST_LINE))
+        yield Proposal(("line", model.line), model.edited(line=min(2 * model.line, MOST_LINE)))
     count, add = len(model.of(Kind.SIZE)), edits.with_disturbance
-    for i in outputs if _has_room(model, 1) else ():
+    for i in fit.unexplained if _has_room(model, 1) else ():
         for place in _places(model, i):
-            yield ("slow", place, count), add(model, step, place, at=0.1, rate=0.03)
+            yield Proposal(("slow", place, count), add(model, step, place, at=0.1, rate=0.03))
             rate = 0.0 if place.block != NONE else 0.3 / step
-            yield ("fast", place, count), add(model, step, place, at=min(3, 1 / step), rate=rate)
+            yield Proposal(("fast", place, count), add(model, step, place, at=min(3, 1 / step), rate=rate))
         yield from humming(model, step, i, hum(fit, i))
 
 
@@ -243,7 +257,7 @@ def humming(model: Model, step: float, output: int, omega: float) -> Proposals:
     """With a periodic disturbance on an output or, where others could see it, in that output's equation."""
     for place in _places(model, output)[-1 - (model.p > 1) :] if omega and _has_room(model, 2) else ():
         edited = edits.with_disturbance(model, step, place, at=omega, rate=omega, damping=omega / 20)
-        yield ("periodic", place, len(model.of(Kind.SIZE))), edited
+        yield Proposal(("periodic", place, len(model.of(Kind.SIZE))), edited)
 
 
 def _has_room(model: Model, states: int) -> bool:
@@ -261,9 +275,9 @@ def other_pasts(fit: Estimate, problem: Problem) -> Proposals:
     model, log = fit.model, problem.log
     skip = unknown_past(model, problem)
     if model.skip is not None:
-        yield "at rest", model.edited(skip=None)
+        yield Proposal("at rest", model.edited(skip=None))
     elif any(np.ptp(run.u[:, 2:], axis=1).any() for run in log.runs):
-        yield "moving", model.edited(skip=skip)
+        yield Proposal("moving", model.edited(skip=skip))
 
 
 def other_readings(fit: Estimate, problem: Problem) -> Proposals:
@@ -283,7 +297,7 @@ def other_readings(fit: Estimate, problem: Problem) -> Proposals:
                     if other.values[key] < log.step / 10
                     else other
                 )
-            yield hold, other
+            yield Proposal(hold, other)
 
 
 def about_the_origin(model: Model, problem: Problem) -> list[Model]:

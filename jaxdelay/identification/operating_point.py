@@ -8,8 +8,9 @@ from jaxtyping import Float
 from ..data.samples import Samples
 from ..linear.discrete import Filter, in_blocks
 from . import edits
-from .model import Kind, Parameter, StateSpace
+from .model import Kind, Parameter
 from .predictor import Likelihood, Predictor, predictor
+from .state_space import StateSpace
 
 
 class OperatingPoint(NamedTuple):
@@ -45,7 +46,7 @@ def _equilibria(likelihood: Likelihood) -> tuple[Float[np.ndarray, "p channels"]
     for b in model.blocks:
         model = edits.with_disturbance(model, log.step, Parameter(Kind.SIZE, b), at=1.0, rate=0.0)
     space = StateSpace(model)
-    observer = predictor(model, space, space(np.array([list(model.values.values())])), log)
+    observer = predictor(model, space, space(), log)
     gains = _steady_gains(observer, log)
     if model.origin:
         return gains, gains @ (-log.mean / log.scale)

@@ -11,8 +11,9 @@ from jaxtyping import Float
 from ..data.samples import Samples
 from ..linear.plant import DelaySystem, Disturbance
 from .estimation import Estimate
-from .model import NONE, Block, Kind, Model, Parameter, StateSpace
-from .starts import line_size
+from .model import NONE, Block, Kind, Model, Parameter
+from .regressions import line_size
+from .state_space import StateSpace
 
 Arrays = dict[str, np.ndarray]
 

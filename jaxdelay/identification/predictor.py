@@ -13,7 +13,8 @@ from jaxtyping import Float
 
 from ..data.samples import Run, Samples
 from ..linear.discrete import Filter, Stack, in_blocks, kalman, sample_exactly
-from .model import Kind, Matrices, Model, StateSpace
+from .model import Kind, Model
+from .state_space import Matrices, StateSpace
 
 # Held values on the two halves of an interval have the mean and the first moment of a smooth signal if they
 # are these mixtures of its values at the two Gauss nodes.
@@ -129,6 +130,11 @@ class Likelihood:
     def sensor_variance(self) -> float:
         """The variance of the first output's noise, which all of the model's variances are relative to."""
         return self.variance / np.linalg.det(self.predictor.S[0]) ** (1 / self.log.p)
+
+    @property
+    def deviations(self) -> Float[np.ndarray, " p"]:
+        """The standard deviation of each output's errors."""
+        return np.sqrt(self.sensor_variance * self.predictor.S[0].diagonal())
 
     def _nuisance(self) -> tuple[Stack, Stack]:
         """How a run's own unknowns enter: through the predictor's first state, and as a constant error."""

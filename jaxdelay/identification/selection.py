@@ -1,26 +1,18 @@
 """The best model of a log, from both families: a transfer matrix, and a plant whose outputs share states."""
 
-import functools
 import itertools
 
 import numpy as np
-import threadpoolctl
 
 from ..data.samples import Samples
 from . import edits
 from .estimation import Estimate, Problem, estimate
 from .model import NONE, Kind, Model, side_by_side
-from .neighbours import about_the_origin, unknown_past
+from .neighbours import unknown_past
 from .search import WORK, Search
 
 # The structure is chosen on at most this many samples, and its parameters are fitted on this many.
 _SEARCHED, MOST_SAMPLES = 2**15, 2**20
-_threads = functools.cache(threadpoolctl.ThreadpoolController)
-
-
-def one_thread() -> object:
-    """A context for many small products, which BLAS's threads would slow down."""
-    return _threads().limit(limits=1, user_api="blas")
 
 
 def search_for(problem: Problem) -> Search:
@@ -30,48 +22,27 @@ def search_for(problem: Problem) -> Search:
 
 def select(problem: Problem, search: Search, start: Model | None = None) -> Estimate | None:
     """The model with the best criterion. `start` is one with shared states that is worth going on from."""
-    whole = problem._replace(log=problem.log.liveliest(MOST_SAMPLES))
-    problem = search.problem
     if (best := _better_family(search, start)) is None:
         return None
-    search.budget.left = WORK / 4
-    best = search.tidied(search.best(about_the_origin(best.model, problem), best) or best)
-    if problem.longest < problem.log.duration / 5 and problem.given is None and search.unexplained(best):
-        # A model that does far better beyond the user's bound is returned, for the refusal to name its delay.
-        wider = Search(problem._replace(longest=problem.log.duration / 2), separate=False, work=WORK / 2)
-        rival = wider.first()
-        if (
-            rival
-            and rival.model.longest_delay > problem.ceiling
-            and rival.criterion < best.criterion - 3 * problem.price
-        ):
-            return rival
-    if whole.log.size > problem.log.size:
-        model = best.model.edited(skip=best.model.skip or unknown_past(best.model, problem))
-        best = min(filter(None, (estimate(one, whole) for one in (model, best.model))), default=best)
-    final = estimate(best.model, whole, tolerance=1e-6) or best
-    # A delay that has just run into its bound of zero is no delay.
-    for key in final.model.free:
-        if key.kind == Kind.DELAY and final.model.values[key] < 1e-3 * problem.log.step:
-            final = (
-                estimate(edits.with_delay_replaced(final.model, key.signal, NONE), whole, tolerance=1e-6)
-                or final
-            )
-    return final
+    best = search.finished(best)
+    return _beyond_the_bound(best, search.problem) or _refined(
+        best, problem._replace(log=problem.log.liveliest(MOST_SAMPLES))
+    )
 
 
 def _better_family(shared: Search, start: Model | None) -> Estimate | None:
-    problem = shared.problem
-    matrix = _transfer_matrix(problem) if (likely := shared.dead_times_differ()) else None
-    if matrix and not shared.unexplained(matrix) and not _repeats_a_pole(matrix):
+    """The likelier family goes first, and the other is tried only if that leaves a doubt."""
+    problem, likely = shared.problem, shared.guesses.dead_times_differ()
+    matrix = _transfer_matrix(problem) if likely else None
+    if matrix and _suffices(matrix):
         return matrix
     fit = shared.best([start] if start else [], shared.first())
-    white = fit is not None and not shared.unexplained(fit)
-    if not likely and problem.log.p * problem.log.m > 1 and not (fit and white and fit.model.state_delays):
+    white = fit.model if fit and not fit.unexplained else None
+    if not likely and problem.log.p * problem.log.m > 1 and not (white and white.state_delays):
         # No element is of much higher order than a model that explains the whole log.
-        bounded = fit and white and not problem.order and problem._replace(most_order=fit.model.order + 1)
-        matrix = _transfer_matrix(bounded or problem)
-    if fit and (matrix is None or white or shared.unexplained(matrix) or _repeats_a_pole(matrix)):
+        most = white.order + 1 if white and not problem.order else problem.most_order
+        matrix = _transfer_matrix(problem._replace(most_order=most))
+    if fit and (white or not (matrix and _suffices(matrix))):
         fit = _as_given(shared, shared.descend(fit))
         # Where the log can hardly tell, a transfer matrix is the likelier plant and the easier to read.
         if fit and (matrix is None or fit.criterion < matrix.criterion - 2 * problem.price):
@@ -84,17 +55,15 @@ def _transfer_matrix(problem: Problem) -> Estimate | None:
     log, rows = problem.log, []
     for i in range(log.p):
         search = Search(problem._replace(log=log.output(i), order=None), separate=True, work=WORK / 2 / log.p)
-        if (fit := search.first()) is None:
+        row = search.first()
+        if (row := row and _as_given(search, search.descend(row))) is None:
             return None
-        rows.append(_as_given(search, search.descend(fit)))
-    fit = estimate(
-        side_by_side([row.model for row in rows], [row.likelihood.variance for row in rows]),
-        problem,
-        tolerance=3,
-    )
-    if fit is not None and problem.order is not None:
+        rows.append(row)
+    model = side_by_side([row.model for row in rows], [row.likelihood.variance for row in rows])
+    fit = estimate(model, problem, tolerance=3)
+    if problem.order is not None:
         fit = Search(problem, separate=True).resized(fit, problem.order)
-    return fit if fit is None or _lasting_modes_apart(fit.model, log) else None
+    return fit if fit and _lasting_modes_apart(fit.model, log) else None
 
 
 def _as_given(search: Search, fit: Estimate) -> Estimate | None:
@@ -109,7 +78,7 @@ def _as_given(search: Search, fit: Estimate) -> Estimate | None:
 
 
 def _lasting_modes_apart(model: Model, log: Samples) -> bool:
-    """Whether each input moves, and each output shows, at most one block that does not come to rest by itself.
+    """Whether each input moves, and each output shows, at most one block that does not come to rest.
 
     Two such blocks are one mode seen twice. Were they two, no controller could hold both.
     """
@@ -119,8 +88,40 @@ def _lasting_modes_apart(model: Model, log: Samples) -> bool:
     return len(inputs) == len(set(inputs)) and len(outputs) == len(set(outputs))
 
 
-def _repeats_a_pole(fit: Estimate) -> bool:
-    """Whether a block of higher order has a pole within a tenth of another block's, so that they may share it."""
-    poles = [np.roots(fit.model.denominator(b)) for b in fit.model.blocks]
+def _suffices(matrix: Estimate) -> bool:
+    """Whether its errors are white, and no block of higher order has a pole that another might share."""
+    poles = [np.roots(matrix.model.denominator(b)) for b in matrix.model.blocks]
     pairs = (pair for pair in itertools.combinations(poles, 2) if max(map(len, pair)) > 1)
-    return any((np.abs(one[:, None] - other) <= 0.1 * np.abs(other)).any() for one, other in pairs)
+    shared = any((np.abs(one[:, None] - other) <= 0.1 * np.abs(other)).any() for one, other in pairs)
+    return not shared and not matrix.unexplained
+
+
+def _beyond_the_bound(best: Estimate, problem: Problem) -> Estimate | None:
+    """A far better model with a longer delay than the user allowed, so that the refusal can name the cause."""
+    if problem.longest >= problem.log.duration / 5 or problem.given is not None or not best.unexplained:
+        return None
+    wider = Search(problem._replace(longest=problem.log.duration / 2), separate=False, work=WORK / 2)
+    rival = wider.first()
+    far = (
+        rival
+        and rival.model.longest_delay > problem.ceiling
+        and rival.criterion < best.criterion - 3 * problem.price
+    )
+    return rival if far and problem.order in (None, problem.log.p) else None
+
+
+def _refined(best: Estimate, whole: Problem) -> Estimate:
+    """Fitted to the whole log, and to the last digit."""
+    if whole.log.size > best.likelihood.log.size and best.model.skip is None:
+        # That the part which was searched starts at rest says nothing of the whole.
+        models = best.model, best.model.edited(skip=unknown_past(best.model, whole))
+        best = min(filter(None, (estimate(model, whole) for model in models)), default=best)
+    best = estimate(best.model, whole, tolerance=1e-6) or best
+    # A delay that has just run into its bound of zero is no delay.
+    for key in best.model.free:
+        if key.kind == Kind.DELAY and best.model.values[key] < 1e-3 * whole.log.step:
+            best = (
+                estimate(edits.with_delay_replaced(best.model, key.signal, NONE), whole, tolerance=1e-6)
+                or best
+            )
+    return best

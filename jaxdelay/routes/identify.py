@@ -7,7 +7,6 @@ from jaxtyping import ArrayLike
 from .. import checks
 from ..compiled.staging import eagerly
 from ..data.resampling import as_runs
-from ..identification.selection import one_thread
 from ..learning.models.survey import Survey
 from ..learning.regression_fit import regression_fit
 from ..results import JaxdelayError, is_traced
@@ -15,7 +14,8 @@ from ..trajectory import Trajectory
 from ..validation.fit import Fit
 from . import traced
 from .choice import Regression, Route
-from .outputs import request_for
+from .outputs import one_thread
+from .request import Request
 
 
 def identify(
@@ -49,7 +49,7 @@ def identify(
     runs = as_runs(data)
     if method not in (None, "state", "outputs"):
         raise JaxdelayError(f"method must be state or outputs, but is {method!r}.")
-    request = request_for(runs, tau, max_tau, order, delayed_input, setpoint, open_loop)
+    request = Request.of(runs[0].xs.shape[1], tau, max_tau, order, delayed_input, setpoint, open_loop)
     options = runs, tau, max_tau, delayed_input
 
     @functools.cache

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 from jaxtyping import ArrayLike
 
@@ -12,13 +12,13 @@ from ..data.resampling import as_runs
 from ..design.lqg import lqg
 from ..design.lqr import lqr
 from ..identification.model import Kind
-from ..identification.selection import one_thread
 from ..learning.integrals import Integrals, integrals
 from ..learning.models.survey import Survey
 from ..learning.options import METHODS, Safeguards
 from ..learning.regression_fit import regression_fit
 from ..learning.sizes import best_design
 from ..linear.design import Design
+from ..linear.matrix_equations import Square
 from ..linear.plant import DelaySystem
 from ..linear.weights import integral_action
 from ..refusals import LearnStatus
@@ -29,7 +29,8 @@ from ..validation.fit import Fit
 from ..validation.witness import STANDARD_ERRORS, Witness
 from . import traced
 from .choice import Regression, Route
-from .outputs import Identification, request_for
+from .outputs import Identification, one_thread
+from .request import Request
 
 _TOO_WEAK = LearnStatus.UNCERTAIN, LearnStatus.NOT_CONVERGED, LearnStatus.FAR_FROM_OPTIMAL
 
@@ -83,11 +84,11 @@ def learn(
         raise JaxdelayError(f"method must be one of {', '.join(METHODS)}, outputs, but is {method!r}.")
     if not runs[0].us.shape[1]:
         raise JaxdelayError("The log has no inputs, so there is nothing to control. Pass us to Trajectory.")
-    request = request_for(runs, tau, max_tau, order, delayed_input, setpoint, open_loop)
+    request = Request.of(runs[0].xs.shape[1], tau, max_tau, order, delayed_input, setpoint, open_loop)
     # The delays serve only as a bound, since an upper bound will do for them.
     request = request._replace(given=None)
-    action = {"integral": integral, "integral_weight": integral_weight}
-    weights = checks.weights(Q, R, runs[0].xs.shape[1], runs[0].us.shape[1])
+    Q, R = checks.weights(Q, R, runs[0].xs.shape[1], runs[0].us.shape[1])
+    integral, integral_weight = integral_action(integral, integral_weight, Q, len(R))
     # A basis size also serves the design on the outputs route, where other arguments call for that.
     sized = basis_size is not None and method is None and order is None and runs[0].loads is None
     state = method in METHODS or sized or initial is not None or safeguards != Safeguards()
@@ -108,7 +109,15 @@ def learn(
 
     route = Route(runs, request, "state" if state else method, regression)
     if route.whole_state:
-        design = best_design(built(), Q, R, initial=initial, setpoint=setpoint, **action)
+        design = best_design(
+            built(),
+            Q,
+            R,
+            initial=initial,
+            setpoint=setpoint,
+            integral=integral,
+            integral_weight=integral_weight,
+        )
         if tau is None:
             vague = fitted()[0].result.code == LearnStatus.DELAY_NOT_FOUND
             code = checks.namespace(design, vague).where(
@@ -119,64 +128,61 @@ def learn(
     second = route.open and runs[0].xs.shape[1] == 1 and route.whole_state and not is_traced(design.result)
     if not route.whole_state or (second and int(design.result.code) in _TOO_WEAK):
         with one_thread():
-            design = _from_outputs(route, weights, action | {"basis_size": basis_size})
+            design = _from_outputs(route, _Goal(Q, R, integral_weight, integral, basis_size))
     return design.result.raise_if_failed(design) if throw else design
 
 
-def _from_outputs(route: Route, weights: Any, options: dict[str, Any]) -> Design:
+class _Goal(NamedTuple):
+    """What a controller of the outputs route is designed for, checked."""
+
+    Q: Square
+    R: Square
+    integral_weight: Square | None
+    integral: tuple[int, ...]
+    basis_size: int | None
+
+    def design(self, plant: DelaySystem, filtered: bool, effort: Any = 1.0, noise: Any = 1.0) -> Design:
+        """With R and the sensors' noise times these factors."""
+        options: Any = {
+            "integral": self.integral,
+            "integral_weight": self.integral_weight,
+            "basis_size": self.basis_size,
+        }
+        if filtered:
+            return lqg(plant, self.Q, effort * self.R, caution=noise, throw=False, **options)
+        return lqr(plant, self.Q, effort * self.R, throw=False, **options)
+
+    def judged(self, found: Identification, plant: DelaySystem, filtered: bool) -> tuple[Design, Caution]:
+        """The whole state needs no filter, unless it has a slow disturbance or a load."""
+        if found.fitted is None or found.status:
+            return self.design(plant, True), Caution()
+        fit = found.fitted.estimate
+        filtered = filtered or plant.C is not None or bool(plant.loads or fit.model.of(Kind.RATE))
+        witness = Witness(fit, found.open_loop, found.problem.unseen_feedback)
+        return safest_best(
+            functools.partial(self.design, plant, filtered), witness, float(found.log.dt), self.Q, self.R
+        )
+
+
+def _from_outputs(route: Route, goal: _Goal) -> Design:
     """Identify, design, and back off as far as the witness demands."""
-    options["integral"], options["integral_weight"] = integral_action(
-        options["integral"], options["integral_weight"], weights[0], len(weights[1])
-    )
     runs = route.runs
-    if not route.traced and not is_traced(weights, options, route.request):
-        fit = route.identification.fit(runs)
-        design, caution = _judged(route.identification, fit, weights, options)
+    if route.traced or is_traced(goal, route.request):
+
+        def judge(found: Identification, weights: Any) -> Caution:
+            return _Goal._make((*weights, *goal[3:])).judged(found, found.fit([]).plant, True)[1]
+
+        fit, caution = traced.identify(runs, route.structured, judge, goal[:3])
+        design = goal.design(fit.plant, True, caution.effort, caution.noise)
     else:
-        numbers = weights, options["integral_weight"]
-
-        def judge(found: Identification, weights: Any, integral_weight: Any) -> Caution:
-            return _judged(
-                found, found.fit([]), weights, options | {"integral_weight": integral_weight}, True
-            )[1]
-
-        fit, caution = traced.identify(runs, route.structured, judge, numbers)
-        design = _designed(fit.plant, weights, options, True, caution.effort, caution.noise)
+        fit = route.identification.fit(runs)
+        design, caution = goal.judged(route.identification, fit.plant, False)
     xp = checks.namespace(design, fit.result, caution)
     code = xp.where(caution.margin < STANDARD_ERRORS, int(LearnStatus.UNCERTAIN), 0)
-    code = xp.where(
-        fit.result.ok, xp.where(design.result.ok, code, int(LearnStatus.NOT_STABILISABLE)), fit.result.code
-    )
-    names = {name: getattr(runs[0], name) for name in ("state_names", "input_names")}
-    names |= {"load_names": runs[0].load_names} if design.controller.load_op is not None else {}
+    code = xp.where(design.result.ok, code, int(LearnStatus.NOT_STABILISABLE))
+    result = Result(xp.where(fit.result.ok, code, fit.result.code), LearnStatus)
+    names = {name: getattr(runs[0], name) for name in ("state_names", "input_names", "load_names")}
     controller = dataclasses.replace(design.controller, **names)
     return Design(
-        controller,
-        design.value,
-        design.iterates,
-        Result(code, LearnStatus),
-        OutputsReport(fit, design.report, caution),
+        controller, design.value, design.iterates, result, OutputsReport(fit, design.report, caution)
     )
-
-
-def _judged(
-    found: Identification, fit: Fit, weights: Any, options: Any, filtered: bool = False
-) -> tuple[Design, Caution]:
-    """The whole state needs no filter, unless there is a disturbance to estimate or a load to feed forward."""
-    plant, estimate = fit.plant, found.estimate
-    if estimate is None or not fit.result.ok:
-        return _designed(plant, weights, options, True, 1.0, 1.0), Caution()
-    filtered = filtered or plant.C is not None or bool(plant.loads or estimate.model.of(Kind.RATE))
-    design = functools.partial(_designed, plant, weights, options, filtered)
-    return safest_best(
-        design, Witness(estimate, found.open_loop, found.unseen_feedback), float(found.log.dt), *weights
-    )
-
-
-def _designed(
-    plant: DelaySystem, weights: Any, options: Any, filtered: bool, effort: Any, noise: Any
-) -> Design:
-    Q, R = weights
-    if not filtered:
-        return lqr(plant, Q, effort * R, throw=False, **options)
-    return lqg(plant, Q, effort * R, throw=False, caution=noise, **options)

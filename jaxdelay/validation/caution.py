@@ -53,9 +53,10 @@ def safest_best(
     optimal, first = tried(1.0, 1.0)
     caution = Caution(margin=first.margin, optimum_margin=first.margin, frequency=first.frequency)
     # If the plant may be unstable without the model's knowing, a gentler controller is no safer.
-    if first.safe or not optimal.result.ok or witness.doubts_the_plant:
+    if first.safe or not optimal.result.ok or witness.unseen_feedback:
         return optimal, caution
-    sensors = optimal.controller.plant.disturbance.V / (witness.log.step * witness.log.time_unit)
+    assert optimal.controller.plant and optimal.controller.plant.disturbance
+    sensors = optimal.controller.plant.disturbance.V / witness.tick
     found, rungs = [], _RUNGS
     for powers in [(1, 1), (1, 0), (0, 1)] if optimal.controller.observer is not None else [(1, 0)]:
         for rung in range(1, rungs + 1):

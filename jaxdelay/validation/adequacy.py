@@ -1,24 +1,42 @@
-"""Whether a fitted plant could lack an unstable mode that the experiment's feedback held down.
+"""Whether a fitted model is evidence enough to design on.
 
-Without feedback a bounded log rules that out. Feedback from the log's own columns can hold only what those
-columns show, so it is enough that the model explains them. Feedback from other signals can hold a mode that
-the columns hardly show, and it passes disturbances on to the input in a way that biases any fit.
+The hard question is whether it could lack an unstable mode that the experiment's feedback held down. Without
+feedback a bounded log rules that out. Feedback from the log's own columns can hold only what those columns
+show, so it is enough that the model explains them. Feedback from other signals can hold a mode that the
+columns hardly show, and it passes disturbances on to the input in a way that biases any fit.
 """
 
 import numpy as np
 
 from ..data.samples import Samples
-from ..identification.estimation import Estimate
-from ..identification.model import Kind, modes
+from ..identification import excitation
+from ..identification.estimation import Estimate, Problem, significance
+from ..identification.model import Kind
 from ..identification.residuals import whiteness
+from ..identification.state_space import modes
 from ..refusals import LearnStatus
 
 # The share of a rejected model's errors that the inputs may predict.
 _MOST_SHARE = 0.1
+# An input's effect, in standard errors. Unless it is steps, a resonance can find a few of them by chance.
+_LEAST_SIGNIFICANCE = 7
 
 
-def refusal(fit: Estimate, unseen_feedback: bool) -> LearnStatus:
-    """For a log that may have been taken under feedback."""
+def refusal(fit: Estimate, problem: Problem, m: int, sinusoids: int, open_loop: bool) -> LearnStatus:
+    """For a log with m inputs, of which the poorest consists of this many sinusoids."""
+    model = fit.model
+    if min(significance(fit, j) for j in range(m)) <= _LEAST_SIGNIFICANCE * (not open_loop):
+        return LearnStatus.INEFFECTIVE_INPUT
+    if model.longest_delay >= 0.999 * problem.ceiling:
+        return LearnStatus.DELAY_NOT_FOUND
+    # A model must leave some of the log's numbers over, to be tested by.
+    unknowns = len(set(model.of(Kind.DENOMINATOR, Kind.INPUT, Kind.OUTPUT, Kind.DELAY)) - model.fixed)
+    if sinusoids < excitation.MANY and 2 * sinusoids < unknowns / (model.p * m) + 3:
+        return LearnStatus.ONE_SINUSOID
+    return LearnStatus.SUCCESS if open_loop else _hidden_mode(fit, problem.unseen_feedback)
+
+
+def _hidden_mode(fit: Estimate, unseen_feedback: bool) -> LearnStatus:
     model, log = fit.model, fit.likelihood.log
     reached, growth = model.reaches().any(1), modes(model)[0].real.max() * log.duration
     # Over the length of the log, a mode with a growth between these neither dies away nor runs away.

@@ -38,7 +38,7 @@ def optimal_law(A, B, C, W, V, cross, R):
 
 @dataclass
 class Process:
-    """x' = F x + Σ column u_j(t - delay) + Σ_j loads[:, j] d_j and y = H x, for (column, j, delay) in `paths`."""
+    """x' = F x + Σ column u_j(t - delay) + loads d and y = H x, for each (column, j, delay) in `paths`."""
 
     kind: str
     F: np.ndarray

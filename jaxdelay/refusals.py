@@ -28,8 +28,8 @@ class LearnStatus(Status):
     )
     ONE_SINUSOID = (
         5,
-        "The log has too little excitation: an input is a single sinusoid, or too few. Probe with many frequencies, such "
-        "as `multisine` or random steps.",
+        "The log has too little excitation: an input is a single sinusoid, or too few. Probe with many "
+        "frequencies, such as `multisine` or random steps.",
     )
     FEEDBACK_ONLY = (
         6,
@@ -103,7 +103,7 @@ class LearnStatus(Status):
     )
     UNSEEN_FEEDBACK = (
         19,
-        "If the log was taken under feedback from signals that it does not hold, the plant may have an unstable "
-        "mode that the log hides. If there was no feedback, pass open_loop=True. Otherwise log every signal "
-        "that the feedback read, and probe over more frequencies.",
+        "If the log was taken under feedback from signals that it does not hold, the plant may have an "
+        "unstable mode that the log hides. If there was no feedback, pass open_loop=True. Otherwise log "
+        "every signal that the feedback read, and probe over more frequencies.",
     )

@@ -63,7 +63,7 @@ def run(args: argparse.Namespace) -> None:
     law = design.controller
     if args.out:
         save(args.out, law)
-    if args.tau is None:
+    if args.tau is None and law.plant is not None:
         delays = ", ".join(f"{tau:.5g}" for tau in law.plant.tau if tau)
         print(
             f"Found the delay{'s' * (',' in delays)} {delays} in the log.\n"

@@ -13,7 +13,7 @@ def lag_edges(longest: int, per_octave: int) -> Int[np.ndarray, " bins+1"]:
 def past_means(
     signals: Float[np.ndarray, "channels samples"], edges: Int[np.ndarray, " bins+1"]
 ) -> Float[np.ndarray, "bins*channels samples"]:
-    """Each signal's mean over each bin of lags, which may be negative. Outside its run a signal is constant."""
+    """Each signal's mean over each bin of lags, which may be negative. Beyond its run it is constant."""
     samples, longest = signals.shape[1], edges[-1]
     sums = np.pad(signals, ((0, 0), (longest, max(-edges[0], 0))), "edge").cumsum(1)
     shifted = np.stack([sums[:, longest - lag :][:, :samples] for lag in edges])

@@ -86,13 +86,14 @@ def _cuts(y: np.ndarray, length: int) -> range:
 
 def prepare(stretches: list[Stretch], dt: float, hold: bool | None, loads: int) -> Samples:
     """`hold` is what the user said of the inputs, of which the last `loads` are measured disturbances."""
-    # A signal that jumps from sample to sample has 20 times the power in its fourth differences as in its first.
+    # A signal that jumps from sample to sample has 20 times the power in its fourth differences as in its
+    # first.
     inputs = [np.pad(one.us.T, ((0, 0), (3, 0)), "edge") for one in stretches]
     rough = _power(inputs, 4) > 5 * _power(inputs, 1)
     m = len(rough) - loads
     readings = [hold] if hold is not None else [True, False] if rough[:m].any() else [False, True]
     holds = [(*[reading] * m, *rough[m:].tolist()) for reading in readings]
-    runs = [Run(one.xs.T, np.where(holds[0], one.held, one.us).T) for one in stretches]
+    runs = [Run(np.asarray(one.xs).T, np.where(holds[0], one.held, one.us).T) for one in stretches]
     factor, held = _harmless_factor([run.y for run in runs]), holds[0]
     if factor > 1:
         runs = [_averaged(run, factor, holds[0]) for run in runs if run.y.shape[1] >= 16 * factor]
@@ -114,9 +115,8 @@ def prepare(stretches: list[Stretch], dt: float, hold: bool | None, loads: int) 
 def _power(signals: list[np.ndarray], order: int) -> Float[np.ndarray, " channels"]:
     """The mean square of each channel's differences of this order."""
     differences = [np.diff(signal, order) for signal in signals]
-    return sum(np.einsum("ct,ct->c", one, one) for one in differences) / sum(
-        one.shape[1] for one in differences
-    )
+    squares = np.sum([np.einsum("ct,ct->c", one, one) for one in differences], 0)
+    return squares / sum(one.shape[1] for one in differences)
 
 
 def _block_means(signal: np.ndarray, factor: int) -> np.ndarray:

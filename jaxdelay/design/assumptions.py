@@ -51,7 +51,8 @@ def assume(
         level = reach @ (1 / R.diagonal()) if intensity is None else shown
         V = xp.diag(xp.where(level > 0, level, level.max() + ~level.any()))
     floor, entry = V.diagonal() + xp.minimum(fast, shown), plant.B + plant.Bd.sum(0)
-    # The intensity at each input that brings its clearest output up to the noise, and the others' shares then.
+    # The intensity at each input that brings its clearest output up to the noise, and the others' shares
+    # then.
     unit = 1 / ((reach / floor[:, None]).max(0) + ~reach.any(0))
     shares = reach / floor[:, None] * unit
 

@@ -27,6 +27,9 @@ from ..linear.weights import integral_action
 from ..results import JaxdelayError, Result, Status, is_traced
 from .assumptions import assume
 
+# In NumPy, or in JAX where it is traced.
+Matrix = Float[Any, "rows columns"]
+
 
 class LqgStatus(Status):
     SUCCESS = 0, "The optimal controller was found."
@@ -134,14 +137,14 @@ def lqg(
     trial, _, unresolved = refine(solve, regulated, None, (), basis_size, coarse=True)
     controller, mean_cost, detectable, size = trial.answer
     failures = [~(first.trial.stable & trial.stable), ~detectable, unresolved]
-    code = functools.reduce(lambda later, k: xp.where(failures[k], k + 1, later), (2, 1, 0), 0)
-    counts = map(np.asarray, (size, controller.observer.system.n, len(assumed.A) - before))
-    report = LqgReport(next(counts), next(counts), time, next(counts), mean_cost)
+    code = xp.select(failures, [1, 2, 3], 0)
+    size, states, loads = map(xp.asarray, (size, controller.observer.system.n, len(assumed.A) - before))
+    report = LqgReport(size, states, time, loads, mean_cost)
     design = Design(controller, value, iterates, Result(code, LqgStatus), report)
     return design.result.raise_if_failed(design) if throw else design
 
 
-def _optimum(F: Square, G: Any, W: Square, R: Square) -> tuple[Any, Square, Any]:
+def _optimum(F: Matrix, G: Matrix, W: Matrix, R: Matrix) -> tuple[Matrix, Matrix, Any]:
     """`optimum`, on the host where nothing is traced: each fit would have a shape of its own to compile."""
     if is_traced(F, G, W, R):
         return optimum(F, G, W, R)
@@ -182,9 +185,9 @@ def _regulate(plant: DelaySystem, weights: _Weights, lifting: Lifting, _: Any) -
     # Where no offset can be held or none costs anything, the plant's own time scale serves.
     own = plant.tau.max() + 1 / (xp.abs(plant.A * plant.A.T).sum() ** 0.5 + 1e-30)
     time = xp.where(costs.sum() > 0, costs.sum() / (rates.sum() + 1e-300), own)
-    iterates = Iterates(K[None], P[None], np.ones((), int), lifting, plant.x_op, plant.u_op)
+    iterates = Iterates(K[None], P[None], xp.ones((), int), lifting, plant.x_op, plant.u_op)
     answer = Value(P, lifting, plant.x_op), iterates, time, xp.where(lasting > 0, lasting, time)
-    return Trial(answer, P, found, np.False_)
+    return Trial(answer, P, found, xp.asarray(False))
 
 
 def _with_loads(disturbed: DelaySystem, disturbance: Disturbance) -> DelaySystem:
@@ -197,7 +200,9 @@ def _with_loads(disturbed: DelaySystem, disturbance: Disturbance) -> DelaySystem
         xp.append(np.zeros(n), disturbance.load_rates)
     )
     Ad, Bd = into @ xp.dstack([disturbed.Ad, disturbed.Bd[..., m:]]), into @ disturbed.Bd[..., :m]
-    return DelaySystem(A, into @ disturbed.B[:, :m], tau=disturbed.tau, Ad=Ad, Bd=Bd, C=disturbed.C @ into.T)
+    return DelaySystem(
+        A, into @ disturbed.B[:, :m], tau=disturbed.tau, Ad=Ad, Bd=Bd, C=disturbed.output_matrix @ into.T
+    )
 
 
 def _design(plant: DelaySystem, regulated: DelaySystem, weights: _Weights, lifting: Lifting, _: Any) -> Trial:
@@ -237,7 +242,7 @@ def _design(plant: DelaySystem, regulated: DelaySystem, weights: _Weights, lifti
     past, Ku = lifting.kernels(K)
     columns = np.eye(regulated.n, p + loads, p - n) * (np.arange(p + loads) >= p)
     K1 = Kernel(past.basis, past.weights @ columns) if loads else None
-    point = {"x_op": plant.y_op, "u_op": plant.u_op, "load_op": plant.load_op}
+    point: Any = {"x_op": plant.y_op, "u_op": plant.u_op, "load_op": plant.load_op}
     controller = Controller(
         K[:, : regulated.n] @ columns,
         K1,
@@ -252,5 +257,8 @@ def _design(plant: DelaySystem, regulated: DelaySystem, weights: _Weights, lifti
     driven = xp.vstack([live @ estimated.T @ L.T, np.eye(p)[list(integral)]])
     mean_cost = xp.trace(driven.T @ P @ driven @ noise.V) + xp.trace(Q @ H @ X @ H.T)
     return Trial(
-        (controller, mean_cost, detectable, lifting.size), _padded(lifting, P[:k, :k]), found, np.False_
+        (controller, mean_cost, detectable, lifting.size),
+        _padded(lifting, P[:k, :k]),
+        found,
+        xp.asarray(False),
     )

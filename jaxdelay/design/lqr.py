@@ -98,8 +98,8 @@ def lqr(
 ) -> Design:
     """The controller that minimises ∫ x'Q x + u'R u dt, among those that stabilise `plant`.
 
-    It reads the whole state. For a plant that was fitted to a log of outputs, whose states nobody measures, or
-    of loads, it is `lqg`'s controller, which reads the log's columns.
+    It reads the whole state. For a plant that was fitted to a log of outputs, whose states nobody measures,
+    or of loads, it is `lqg`'s controller, which reads the log's columns.
 
     Args:
         plant: A `DelaySystem`, or a fit.

@@ -63,7 +63,7 @@ def _square(size: int) -> np.ndarray:
 def _with_observer(past: np.ndarray, observer: SampledObserver, spare: int) -> tuple[np.ndarray, ...]:
     """(A, B, C) from [x, u], whose states are the estimate, each signal's past, and `spare` more."""
     d, (_, m, signals) = len(observer.A), past.shape
-    lengths = [len(np.trim_zeros(column, "b")) for column in past.any(1).T]
+    lengths = [len(np.trim_zeros(column, "b")) for column in np.transpose(past.any(1))]
     np.maximum.at(depths := np.array(lengths), list(observer.channels), observer.ages)
     first = d + np.cumsum([0, *depths])
     A, B, C = _square(first[-1] + spare), np.zeros((first[-1] + spare, signals)), np.zeros((m, first[-1]))
@@ -72,8 +72,8 @@ def _with_observer(past: np.ndarray, observer: SampledObserver, spare: int) -> t
         own = slice(first[j], first[j + 1])
         np.fill_diagonal(A[own, own][1:], 1)
         B[first[j], j], C[:, own] = 1, past[: depths[j], :, j].T
-    for column, age, j in zip(observer.B.T, observer.ages, observer.channels, strict=True):
-        (A[:d, first[j] + age - 1] if age else B[:d, j])[:] += column
+    for column, age, signal in zip(observer.B.T, observer.ages, observer.channels, strict=True):
+        (A[:d, first[signal] + age - 1] if age else B[:d, signal])[:] += column
     return A, B, C
 
 
@@ -108,10 +108,8 @@ def from_control(system: Any, dead_time: Any) -> DelaySystem:
     if isinstance(system, control.StateSpace):
         if system.D.any():
             raise JaxdelayError(PASSES_THROUGH)
-        whole, elements = (
-            (system.A, system.B, system.C),
-            [(system.A, system.B[:, [j]], system.C[[i]]) for i, j in places],
-        )
+        whole: Any = system.A, system.B, system.C
+        elements = [(system.A, system.B[:, [j]], system.C[[i]]) for i, j in places]
     else:
         elements = [markov_form(system.num[i][j], system.den[i][j]) for i, j in places]
         whole = elements[0] if p == m == 1 else None

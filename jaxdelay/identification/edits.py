@@ -40,7 +40,7 @@ def with_factor(model: Model, path: Path, zeros: Polynomial, shift: float) -> Mo
 
 
 def with_denominator(model: Model, block: int, denominator: Polynomial, gain: float) -> Model:
-    """With all that enters the block multiplied by `gain`. Powers that its order does not allow are dropped."""
+    """With all that enters the block multiplied by `gain`. Powers beyond its order are dropped."""
     order, own = len(denominator) - 1, model.of(*Kind, block=block)
     changes = {
         Parameter(Kind.DENOMINATOR, block, power=k): value for k, value in enumerate(denominator[:0:-1])
@@ -114,7 +114,7 @@ def with_given_delays(model: Model, given: Float[np.ndarray, " delays"]) -> Mode
 def with_disturbance(
     model: Model, step: float, place: Parameter, *, at: float, rate: float, damping: float = 0.0
 ) -> Model:
-    """With a new disturbance, which at the frequency `at` doubles the spectrum of the output it affects most."""
+    """With a new disturbance, which at the frequency `at` doubles the most affected output's spectrum."""
     model, size = _with_unit_disturbance(model, place, rate, damping)
     spectra = _spectra(model, at)
     own = spectra.pop(size)

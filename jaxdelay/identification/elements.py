@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from typing import Any
 
 import numpy as np
 
@@ -22,6 +23,7 @@ def elements(fit: Estimate) -> tuple[Element, ...]:
     ):
         return ()
     for path in paths:
+        values: Any
         values, slopes = with_slopes(fit, functools.partial(_described, fit, path))
         errors = standard_errors(fit, slopes)
         integrating = Parameter(Kind.DENOMINATOR, path.block) not in model.values

@@ -105,7 +105,7 @@ def likelihood_of(model: Model, log: Samples, space: StateSpace | None = None) -
 
 
 def penalty(model: Model, problem: Problem) -> float:
-    """Samples that are left out count as average ones, so leaving them out must gain more than chance does."""
+    """Samples that are left out count as average ones, so leaving them out must beat chance."""
     skipped = (model.skip or 0) * problem.log.p * len(problem.log.runs)
     # A state delay is the best of many lags, and stands for several poles. The less likely reading of the
     # inputs must gain something too.
@@ -179,10 +179,10 @@ def estimate(
 
 
 def _rings_by_itself(fit: Estimate) -> bool:
-    """Whether a mode that outlasts the log is out of the inputs' reach. It is then a drift or a hum in disguise.
+    """Whether a mode that outlasts the log is out of the inputs' reach. It is then drift or hum in disguise.
 
-    Only its free first state makes it show, and no controller could stabilise a plant that had it. Out of reach
-    means that white noise in the inputs would move it by less than a tenth of the outputs' spread.
+    Only its free first state makes it show, and no controller could stabilise a plant that had it. Out of
+    reach means that white noise in the inputs would move it by less than a tenth of the outputs' spread.
     """
     (poles, residues), log = modes(fit.model), fit.likelihood.log
     return bool(((poles.real * log.duration > -3) & (residues * log.duration**0.5 < 0.1)).any())

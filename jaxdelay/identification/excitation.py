@@ -55,7 +55,7 @@ def _follows(log: Samples, j: int) -> bool:
 
 
 def reads_the_outputs(log: Samples, m: int) -> bool:
-    """Whether the experiment's feedback came from the log's own columns, whose noise then shows in the inputs.
+    """Whether the log's own columns were fed back, so that their noise shows in the inputs.
 
     Third differences hold little but noise. Their signs ignore the rare steps of a probe or a set point.
     """
@@ -87,13 +87,14 @@ def sinusoids(log: Samples, m: int) -> int:
 
 
 def _lines(u: np.ndarray) -> list[float]:
-    """The frequencies of the few sinusoids that u consists of, else NaN. The window hides a run's transient."""
+    """The frequencies of u if it is a few sinusoids, else NaN. The window hides a run's transient."""
     window, length = np.hanning(len(u)), scipy.fft.next_fast_len(16 * len(u), real=True)
     left = window * (u - u @ window / window.sum())
     power = np.sort(np.abs(scipy.fft.rfft(left)) ** 2)
     if not power[: -6 * MANY].sum() < _LEFT * power.sum():
         return [np.nan]
-    omegas, total = [], left @ left
+    omegas: list[float] = []
+    total = left @ left
     while len(omegas) < MANY and left @ left > _LEFT * total:
         omegas.append(2 * np.pi / length * np.abs(scipy.fft.rfft(left * window, length)).argmax())
         phases = np.outer(np.arange(len(u)), omegas)

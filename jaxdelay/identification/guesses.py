@@ -16,7 +16,7 @@ Start = tuple[Regressions, list[Equation]]
 
 
 class Guesses:
-    """With `separate`, each input has a block of its own. Otherwise each output has one, fed by the others."""
+    """With `separate`, each input has its own block. Otherwise each output has one, fed by the others."""
 
     def __init__(self, problem: Problem, separate: bool):
         self.problem, self.log, self.separate = problem, problem.log, separate

@@ -96,7 +96,7 @@ class Model:
         return self.order == self.p and not any(key.power for key in self.of(Kind.OUTPUT))
 
     def relative_degree(self, rate: float = np.inf) -> int:
-        """The fewest integrations between an input and its block's signal, counting poles slower than `rate`."""
+        """The fewest integrations from an input to its block's signal, counting poles below `rate`."""
         poles = {b: (np.abs(np.roots(self.denominator(b))) < rate).sum() for b in self.blocks}
         return min((int(poles[key.block]) - key.power for key in self.of(Kind.INPUT)), default=0)
 

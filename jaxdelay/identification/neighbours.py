@@ -212,7 +212,7 @@ def richer(fit: Estimate, problem: Problem) -> Proposals:
 
 
 def with_a_state_delay(fit: Estimate, problem: Problem) -> Proposals:
-    """With terms of zero on the outputs' past, over a grid of lags. This finds a delay too weak for a regression."""
+    """With zero terms on the outputs' past at a grid of lags, for a delay too weak for a regression."""
     model, step = fit.model, problem.log.step
     orders = {block.output: block.order for block in model.blocks.values()}
     delay = Parameter(Kind.DELAY, signal=model.unused(Kind.DELAY))
@@ -301,7 +301,7 @@ def other_readings(fit: Estimate, problem: Problem) -> Proposals:
 
 
 def about_the_origin(model: Model, problem: Problem) -> list[Model]:
-    """Without offsets, if the origin lies within the log. Knowing the mean sharpens a slow disturbance's rate."""
+    """Without offsets, if the origin lies within the log. A known mean sharpens a slow disturbance's rate."""
     log = problem.log
     channels, origin = np.hstack([np.vstack(run) for run in log.runs]), -log.mean / log.scale
     if not ((channels.min(1) <= origin + 0.01) & (origin - 0.01 <= channels.max(1))).all():

@@ -35,7 +35,7 @@ def _steady_gains(predictor: Predictor, log: Samples) -> Float[np.ndarray, "p ch
 
 
 def _equilibria(likelihood: Likelihood) -> tuple[Float[np.ndarray, "p channels"], Float[np.ndarray, " p"]]:
-    """The equations, gains @ [y, u] = level, of the points where the plant can rest under its mean disturbance.
+    """The equations, gains @ [y, u] = level, of the plant's points of rest under its mean disturbance.
 
     An observer that knows of no slow disturbance shows that mean in its errors.
     """

@@ -127,5 +127,5 @@ def as_model(plant: DelaySystem, log: Samples, hold: bool, disturbed: bool) -> M
         if value:
             values[key] = values.get(key, 0.0) + value
     holds = (hold or disturbed or log.factor > 1,) * log.m
-    skip, line = math.ceil(1.25 * plant.tau.max() / T / log.step) + 3, line_size(plant.tau.max() / T)
+    skip, line = math.ceil(1.25 * plant.tau.max() / T / log.step) + 3, line_size(float(plant.tau.max()) / T)
     return Model({i: Block(i, 1) for i in range(n)}, values, holds, skip, line).edited()

@@ -1,8 +1,8 @@
 """A model's Kalman predictor, and the Gaussian likelihood of a log under it.
 
-The errors of a one-step predictor are white whatever the feedback was, so the estimate is consistent in closed
-loop, and the predictor is stable where the plant is not. Each run's offset and first state enter the errors
-linearly, and are eliminated by least squares (variable projection, with Kaufman's Jacobian).
+The errors of a one-step predictor are white whatever the feedback was, so the estimate is consistent in
+closed loop, and the predictor is stable where the plant is not. Each run's offset and first state enter the
+errors linearly, and are eliminated by least squares (variable projection, with Kaufman's Jacobian).
 """
 
 import math
@@ -26,7 +26,8 @@ _CUBIC = np.linalg.inv(np.vander([0.0, -1.0, -2.0, -3.0]))
 class Predictor(NamedTuple):
     """A stack of s[k+1] = F s[k] + G z[k], whose errors y - C s have the covariance S.
 
-    z[j] is the channel `channels[j]` of [y, u] as it was `ages[j]` samples ago. The present outputs come first.
+    z[j] is the channel `channels[j]` of [y, u] as it was `ages[j]` samples ago. The present outputs come
+    first.
     """
 
     F: Stack
@@ -207,8 +208,10 @@ class Likelihood:
     def derivatives(self) -> tuple[Float[np.ndarray, " free"], Float[np.ndarray, "free free"]]:
         """Half the deviance's gradient, and Fisher's information."""
         jacobians, scale = self.jacobians(), self.log.size * self.log.p / self.count / self.variance
-        gradient = scale * sum(J @ run.errors.ravel() for J, run in zip(jacobians, self.runs, strict=True))
-        information = scale * sum(J @ J.T for J in jacobians)
+        gradient = scale * np.sum(
+            [J @ run.errors.ravel() for J, run in zip(jacobians, self.runs, strict=True)], 0
+        )
+        information = scale * np.sum([J @ J.T for J in jacobians], 0)
         if self.log.p > 1:
             # Gauss-Newton sees only part of the curvature in the errors' covariance.
             change = (self.whitening[1:] - self.whitening[0]) @ np.linalg.inv(self.whitening[0])

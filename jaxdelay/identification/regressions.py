@@ -65,7 +65,7 @@ class Regressions:
         return sorted({min(self.log.step * 3.0**k, 1.0) for k in range(4)})
 
     def _chain(self, channel: int, rate: float, length: int) -> np.ndarray:
-        """The channel after 0, 1, ... `length` equal lags. Each run is led in by `most` of its first value."""
+        """The channel after 0, 1, ... `length` equal lags. `most` copies of a run's first value lead it."""
         p = self.log.p
         rows = [run.y[channel] if channel < p else run.u[channel - p] for run in self.log.runs]
         if (channel, rate) not in self.chains:

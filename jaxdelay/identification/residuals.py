@@ -30,13 +30,14 @@ def whiteness(likelihood: Likelihood, inputs: bool = True, ahead: bool = False) 
     log, count = likelihood.log, likelihood.count // likelihood.log.p
     edges = lag_edges(round(log.duration / log.step / 12), 4)
     edges = edges[: max(count // (4 * (log.p + log.m)), 2)]
-    gram = 0.0
+    grams = []
     for run, errors in likelihood.errors():
         own = past_means(errors[: log.p * (not ahead)], edges)
         others = past_means(run.u[: log.m * inputs], 2 - edges[::-1] if ahead else edges)
         rows = np.vstack([own, others[:, -errors.shape[1] :], errors])
         rows -= rows.mean(1, keepdims=True)
-        gram = gram + rows @ rows.T
+        grams.append(rows @ rows.T)
+    gram = np.sum(grams, 0)
     k = len(gram) - log.p
     past, cross = gram[:k, :k] + np.diag(1e-10 * gram.diagonal()[:k] + 1e-30), gram[:k, k:]
     share = (cross * np.linalg.solve(past, cross)).sum(0) / gram.diagonal()[k:]

@@ -20,7 +20,7 @@ _PATIENCE = 6
 
 
 class Search:
-    """With `separate`, each input has a block of its own. Otherwise each output has one, fed by the others."""
+    """With `separate`, each input has its own block. Otherwise each output has one, fed by the others."""
 
     def __init__(self, problem: Problem, separate: bool, work: float = WORK):
         self.problem, self.guesses = problem, Guesses(problem, separate)

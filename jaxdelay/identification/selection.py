@@ -97,7 +97,7 @@ def _suffices(matrix: Estimate) -> bool:
 
 
 def _beyond_the_bound(best: Estimate, problem: Problem) -> Estimate | None:
-    """A far better model with a longer delay than the user allowed, so that the refusal can name the cause."""
+    """A far better model with a longer delay than the user allowed, so that the refusal can say so."""
     if problem.longest >= problem.log.duration / 5 or problem.given is not None or not best.unexplained:
         return None
     wider = Search(problem._replace(longest=problem.log.duration / 2), separate=False, work=WORK / 2)

@@ -37,9 +37,10 @@ class Read(NamedTuple):
 class StateSpace:
     """The matrices are linear in each parameter, its exponential or its reciprocal: a sum of fixed patterns.
 
-    The states are the blocks' n, then the shaping filters', then the delay lines'. A delayed output is a path,
-    like a delayed input. With `lines`, that path carries the measured output, and a delay line adds what the
-    output without noise differs by. The line is only an approximation, but so it acts on a small signal.
+    The states are the blocks' n, then the shaping filters', then the delay lines'. A delayed output is a
+    path, like a delayed input. With `lines`, that path carries the measured output, and a delay line adds
+    what the output without noise differs by. The line is only an approximation, but so it acts on a small
+    signal.
     """
 
     def __init__(self, model: Model, lines: bool = True):

@@ -114,8 +114,8 @@ def integrals(
         raise JaxdelayError("The log has no inputs, so there is nothing to control. Pass us to Trajectory.")
     if runs[0].loads is not None:
         raise JaxdelayError(
-            "Policy iteration on the log's integrals has no feedforward from loads. Call learn without method, "
-            "basis_size, initial or safeguards, or leave the loads out."
+            "Policy iteration on the log's integrals has no feedforward from loads. Call learn without "
+            "method, basis_size, initial or safeguards, or leave the loads out."
         )
     least = LEAST_SIZE[method] if basis_size is None else checks.count("basis_size", basis_size, MOST_SIZE)
     require_room(n, m, least * len(delays) if basis is None else 1, bool(delayed_input), method)

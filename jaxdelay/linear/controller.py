@@ -42,7 +42,7 @@ class Observer(eqx.Module):
 class Controller(eqx.Module):
     """u = -K0 x - ∫ K1(θ) x(t+θ) dθ - ∫ Ku(θ) u(t+θ) dθ - Ki ∫ x[integral] dt, about (x_op, u_op).
 
-    x is what is measured: the whole state, or a plant's outputs. Where there are measured loads, they follow x
+    x is what is measured: the whole state, or a plant's outputs. Any measured loads follow x
     in the columns of K0 and K1. The output of an `observer` is taken from u as well. `plant` is the model or
     fit that the controller was designed or checked on, where there is one.
     """

@@ -75,7 +75,7 @@ def _memory(plant: DelaySystem, law: Controller) -> Float[Array, "augmented n"]:
     wiring, observer = Wiring.of(plant, law), law.observer
     states, read = np.eye(len(wiring.A[0]) - len(wiring.w) - plant.m, plant.n), sensors(law, plant)
     if observer is None:
-        return states
+        return jnp.asarray(states)
     own = wiring.estimates.T @ observer.rest[:, : len(read)] + wiring.e.T @ observer.head_start
     return states + own[: len(states)] @ read
 
@@ -158,7 +158,7 @@ def _excess(
 
 @jax.jit
 def _optimum(
-    plant: DelaySystem, _: Controller, Q: Any, R: Any, lifting: Lifting, frame: Frame | None
+    plant: DelaySystem, _law: Controller, Q: Any, R: Any, lifting: Lifting, frame: Frame | None
 ) -> Trial:
     """The least cost with the whole state known, summed over each group of `excess_starts`."""
     model = LiftedModel.of(plant, lifting, frame)

@@ -54,10 +54,10 @@ def _redesign(controller: Controller, dt: float) -> tuple[Any, Any, Any, tuple[A
     plant, weights, integral = controller.plant, controller.observer, list(controller.integral)
     assert plant is not None and plant.disturbance is not None and weights is not None
     disturbed, noise, p, m = with_disturbance(plant, plant.disturbance), plant.disturbance, plant.p, plant.m
-    model = held(disturbed, dt, _LEAST_SIZE, noise.W)
+    model = held(disturbed, dt, _LEAST_SIZE, np.asarray(noise.W))
     d, loads = len(model.F), plant.loads
     H = disturbed.output_matrix @ np.eye(disturbed.n, d)
-    L, _ = kalman(model.F, H, model.W, noise.V / dt)
+    L, _ = kalman(model.F, H, model.W, np.asarray(noise.V) / dt)
 
     F, G, pasts, parts = _regulator(model, m, np.exp(-dt * noise.load_rates), fastest_turning(plant) * dt)
     k, seen = len(F), H @ np.eye(d, len(F))

@@ -37,13 +37,12 @@ def held(plant: DelaySystem, dt: float, least_size: int, noise: np.ndarray | Non
     """With at least this many Legendre functions on each piece of history, and this `noise` on x'."""
     free, n = DelaySystem(plant.A, tau=plant.tau, Ad=plant.Ad), plant.n
     longest = plant.tau[plant.Ad.any((1, 2))].max(initial=0)
-    size = min(
-        least_size + fastest_turning(plant) * longest, 256, (LARGEST_DIMENSION / n - 1) / len(plant.tau)
-    )
+    wanted = float(least_size + fastest_turning(plant) * longest)
+    size = min(wanted, 256, (LARGEST_DIMENSION / n - 1) / len(plant.tau))
     F = np.asarray(LiftedModel.of(free, given_lifting(free, None, (), max(int(size), 1))).F)
     into = np.eye(len(F), n)
     matrices, lags = np.concatenate([plant.B[None], plant.Bd]), np.append(0, plant.tau) / dt
-    delays, channels = matrices.any(1).nonzero()
+    delays, channels = np.nonzero(matrices.any(1))
     ages, columns = (lags[delays] + 1e-9).astype(int), into @ matrices[delays, :, channels].T
     intensity = np.zeros_like(F) if noise is None else into @ noise @ into.T
     F, whole, late, W = sample_exactly(F, columns, intensity, dt, 1 + ages - lags[delays])

@@ -141,12 +141,11 @@ def _fitting(disturbance: Disturbance, n: int, p: int, loads: int) -> Disturbanc
         raise JaxdelayError(f"disturbance must be a Disturbance, but is a {type(disturbance).__name__}.")
     k = len(disturbance.A)
     shapes = {"A": (k, k), "B": (n, k), "C": (p, k), "W": (n + k,) * 2, "V": (p, p), "load_rates": (loads,)}
-
-    arrays = [
-        checks.shaped(f"The disturbance's {name}", getattr(disturbance, name), shapes[name])
-        for name in shapes
-    ]
-    return Disturbance(*arrays, checks.real_array("band", disturbance.band, finite=False).reshape(()))
+    arrays = {
+        name: checks.shaped(f"The disturbance's {name}", getattr(disturbance, name), shape)
+        for name, shape in shapes.items()
+    }
+    return Disturbance(**arrays, band=checks.real_array("band", disturbance.band, finite=False).reshape(()))
 
 
 def equilibria(plant: DelaySystem, weights: Any = 1.0) -> tuple[Float[Any, "n p"], Float[Any, "m p"]]:

@@ -89,7 +89,7 @@ class SampledController(eqx.Module):
 
     @property
     def names(self) -> tuple[tuple[str, ...], tuple[str, ...]]:
-        """The names of the measured columns and of the inputs: x[0], w[0], u[0], ... where none were given."""
+        """The names of the measured columns and inputs: x[0], w[0], u[0], ... where none were given."""
         m, n = self.feedforward.shape
         counts = {"x": n, "w": count_loads(self), "u": m}
         x, w, u = (tuple(f"{letter}[{i}]" for i in range(count)) for letter, count in counts.items())
@@ -222,7 +222,8 @@ def sample(controller: Controller, dt: Any, limits: Any) -> SampledController:
     if controller.observer is not None:
         if xp is not np:
             raise JaxdelayError(
-                "An lqg controller is designed again for dt, on the host. Sample it outside jit, vmap and grad."
+                "An lqg controller is designed again for dt, on the host. Sample"
+                " it outside jit, vmap and grad."
             )
         _require_few_taps(float(controller.observer.system.tau.max()), float(dt))
         x_taps, u_taps, Ki, observer = redesign(controller, float(dt))

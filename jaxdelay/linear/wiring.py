@@ -41,16 +41,18 @@ class Wiring(NamedTuple):
         x, estimates, e, w, u = np.split(np.eye(sum(sizes)), np.cumsum(sizes[:-1]))
         measured, tau = xp.vstack([C @ x, w[:read]]), plant.tau
         now, late = x.T @ (plant.A @ x + plant.B @ u), x.T @ (plant.Ad @ x + plant.Bd @ u)
-        if plant.E is not None:
+        if plant.E is not None and plant.Ed is not None:
             now, late = now + x.T @ plant.E @ w, late + x.T @ plant.Ed @ w
         now = now + e.T @ measured[np.array(law.integral, int)] - u.T @ (law.K0 @ measured + law.Ki @ e)
-        if observer:
+        if observer and observer.C is not None:
             signals, tau = xp.vstack([measured, u]), xp.concatenate([tau, observer.tau])
             now += (
                 estimates.T @ (observer.A @ estimates + observer.B @ signals) - u.T @ observer.C @ estimates
             )
             late = xp.concatenate([late, estimates.T @ (observer.Ad @ estimates + observer.Bd @ signals)])
-        loads = plant.load_op - law.load_op if read and plant.loads else np.zeros(read)
+        loads = (
+            np.zeros(read) if plant.load_op is None or law.load_op is None else plant.load_op - law.load_op
+        )
         shift = xp.concatenate([C @ plant.x_op - law.x_op, loads, plant.u_op - law.u_op])
         return cls(tau, xp.concatenate([now[None], late]), estimates, e, w, u, measured, shift)
 

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 from typing import Any, NamedTuple
 
+import numpy as np
 from jaxtyping import ArrayLike
 
 from .. import checks
@@ -56,13 +57,13 @@ def learn(
 ) -> Design:
     """The controller that minimises the cost x'Q x + u'R u for the linear time-delay plant behind a log.
 
-    If the log's columns x are the whole state, it is `policy_iteration` on the log's `integrals`. If not, it is
-    `lqg` on the plant from `identify`. The report says which. A log that does not show a controller to be
+    If the log's columns x are the whole state, it is `policy_iteration` on the log's `integrals`. If not, it
+    is `lqg` on the plant from `identify`. The report says which. A log that does not show a controller to be
     stabilising is refused, with the cause.
 
     Args:
         data: A `Trajectory` or a list of them.
-        tau: The plant's delay or delays, or an upper bound on them, in the log's unit of time. None finds them.
+        tau: The delay or delays, or an upper bound on them, in the log's unit of time. None finds them.
         Q, R: The weights on the measured columns and on the inputs: a number, a diagonal or a matrix.
         initial: A stabilising gain or `Controller` to iterate from. Every iterate is kept.
         basis_size: Legendre functions per piece of history. By default it follows from the log.
@@ -159,9 +160,8 @@ class _Goal(NamedTuple):
         fit = found.fitted.estimate
         filtered = filtered or plant.C is not None or bool(plant.loads or fit.model.of(Kind.RATE))
         witness = Witness(fit, found.open_loop, found.problem.unseen_feedback)
-        return safest_best(
-            functools.partial(self.design, plant, filtered), witness, float(found.log.dt), self.Q, self.R
-        )
+        design = functools.partial(self.design, plant, filtered)
+        return safest_best(design, witness, float(found.log.dt), np.asarray(self.Q), np.asarray(self.R))
 
 
 def _from_outputs(route: Route, goal: _Goal) -> Design:

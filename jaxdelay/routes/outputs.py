@@ -75,7 +75,7 @@ class Identification:
     @functools.cached_property
     def fitted(self) -> "Fitted | None":
         best = None if self.unusable else select(self.problem, self.search, self.start)
-        return best and Fitted(best, self)
+        return None if best is None else Fitted(best, self)
 
     @functools.cached_property
     def status(self) -> LearnStatus:

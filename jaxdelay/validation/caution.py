@@ -119,8 +119,8 @@ class OutputsReport(Report):
         if caution.optimum_margin >= STANDARD_ERRORS:
             return rows
         cause = (
-            f"the optimum is only {caution.optimum_margin:.2g} standard errors from instability. To use it, probe "
-            f"harder or for longer near {caution.frequency:.2g} rad per unit of time"
+            f"the optimum is only {caution.optimum_margin:.2g} standard errors from instability. To use it, "
+            f"probe harder or for longer near {caution.frequency:.2g} rad per unit of time"
         )
         if caution.margin < STANDARD_ERRORS:
             return [("refused", cause), *rows]

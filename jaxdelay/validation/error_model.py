@@ -10,7 +10,8 @@ the origin.
 
 Δ has a Gaussian prior that decays with the lag, in two parts. One is smooth over each octave of frequency
 and is never below 50%, so a loop must not depend on frequencies where the log is silent. The other is as
-detailed and as large as the marginal likelihood finds, which is how a resonance that the model lacks comes in.
+detailed and as large as the marginal likelihood finds, which is how a resonance that the model lacks comes
+in.
 """
 
 import itertools

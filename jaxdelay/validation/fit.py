@@ -39,8 +39,8 @@ class Element(NamedTuple):
 
         gain Π(leads s + 1) exp(-dead_time s) / Π(time_constants s + 1) Π((s / w)² + 2 z s / w + 1),
 
-    with w in `frequencies` and z in `dampings`, and over s if it is `integrating`. A negative time constant is
-    an unstable pole, and a negative lead an inverse response. `errors` has their standard errors by name.
+    with w in `frequencies` and z in `dampings`, and over s if it is `integrating`. A negative time constant
+    is an unstable pole, and a negative lead an inverse response. `errors` has their standard errors by name.
     """
 
     output: int
@@ -107,7 +107,7 @@ class Fit(Report):
         return self.plant.n
 
     def spectrum(self, omega: ArrayLike) -> Float[np.ndarray, "*omega p"]:
-        """The power spectral density of each output's disturbance and noise. Its integral / 2π is a variance."""
+        """The spectral density of each output's disturbance and noise. Its integral / 2π is a variance."""
         plant, omega = jax.device_get(self.plant), checks.real_array("omega", omega)
         if (own := plant.disturbance) is None:
             raise JaxdelayError(
@@ -144,7 +144,8 @@ class Fit(Report):
         else:
             rows = [("route", f"the columns are outputs: maximum likelihood, order {plant.n}")]
             rows += self._responses(self.elements) or _matrices(plant, errors)
-            point = f"y = {in_words(plant.y_op)} ± {in_words(errors.y_op, 2)}, u = {in_words(plant.u_op)} ± {in_words(errors.u_op, 2)}"
+            point = f"y = {in_words(plant.y_op)} ± {in_words(errors.y_op, 2)}"
+            point += f", u = {in_words(plant.u_op)} ± {in_words(errors.u_op, 2)}"
             point += f", loads = {in_words(plant.load_op)}" if plant.loads else ""
             disturbance, residual = _disturbance(plant, self), "the outputs' spread, one sample ahead"
         rows += [

@@ -22,13 +22,16 @@ class TermErrors:
         self.plant, slopes = with_slopes(wide, functools.partial(arrays, wide.model, log, 1.0, None))
         # No feedback acts on a part that the inputs do not reach, so the bounded log vouches for its poles.
         outputs = [output for output, order in model.blocks.values() for _ in range(order)]
-        slopes |= {name: slopes[name] * model.reaches().any(1)[outputs, None] for name in ("A", "Ad")}
+        slopes |= {
+            name: slopes[name] * model.reaches()[outputs].any(1, keepdims=True) for name in ("A", "Ad")
+        }
         root = np.linalg.inv(np.linalg.cholesky(regularised(wide.information)))
         # The plant's changes along independent errors of one standard deviation.
         self.changes = {name: root @ slope.reshape(len(root), -1) for name, slope in slopes.items()}
         # A log without feedback shows that the plant's own poles do not grow. With it, they may be anywhere
         # that the fit allows, but fast ones matter only through the loop. So the loop's characteristic
-        # function is measured against the plant's, on a line that lies just or well to the right of its poles.
+        # function is measured against the plant's, on a line that lies just or well to the right of its
+        # poles.
         shift = 2 * max(modes(model)[0].real.max(), 0) + (3 / log.duration if open_loop else 1)
         self.s = 1j * omega
         self.own = self._moves(self.s + shift / log.time_unit, np.zeros((len(omega), 0, log.p)))

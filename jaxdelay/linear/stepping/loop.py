@@ -19,8 +19,8 @@ class Loop:
     """The right side Σ_k A[k] y(t - lags[k]) + ∫ K(θ) y(t+θ) dθ + offset, about the plant's operating point.
 
     It is the derivative of the states, and the value of the loads and of u, whose rows are the only ones that
-    K acts on. `lags` holds zero, the delays, and then the far end of each piece of K. Piece j starts at the lag with
-    index `near[j]`, and `K[j]` are its weights on the Legendre functions of the unit interval.
+    K acts on. `lags` holds zero, the delays, and then the far end of each piece of K. Piece j starts at the
+    lag with index `near[j]`, and `K[j]` are its weights on the Legendre functions of the unit interval.
     """
 
     lags: Float[Array, " lags"]

@@ -114,18 +114,18 @@ class Process:
         return np.arange(float(samples)), ys, us
 
 
-def _chain(denominator, numerator=(1,)):
+def chain(denominator, numerator=(1,)):
     """(F, column) of a transfer function whose output is the first state. Coefficients rise in power."""
     n = denominator.degree()
     F = np.eye(n, k=1) - np.outer(denominator.coef[-2::-1] / denominator.coef[-1], np.eye(n)[0])
     return F, np.pad(numerator, (0, n - len(numerator)))[::-1] / denominator.coef[-1]
 
 
-def _lags(*times):
+def lags(*times):
     return np.prod([Polynomial([1, time]) for time in times])
 
 
-def _matrix(elements):
+def transfer_matrix(elements):
     """A transfer matrix of (F, column, dead time). Each load moves only the output of its own number."""
     flat = [(i, j, *element) for i, row in enumerate(elements) for j, element in enumerate(row)]
     F = scipy.linalg.block_diag(*(one[2] for one in flat))
@@ -159,9 +159,9 @@ def draw(seed, kind):
     if kind in ("column", "three outputs"):
         p = 2 if kind == "column" else 3
         gains = np.eye(p) + (np.tri(p, k=-1) - np.tri(p, k=-1).T) * rng.uniform(0.3, 0.7, (p, p))
-        parts = _matrix(
+        parts = transfer_matrix(
             [
-                [(*_chain(_lags(rng.uniform(15, 50)), [gain]), rng.uniform(2, 20)) for gain in row]
+                [(*chain(lags(rng.uniform(15, 50)), [gain]), rng.uniform(2, 20)) for gain in row]
                 for row in gains
             ]
         )
@@ -175,18 +175,18 @@ def draw(seed, kind):
         )
     else:
         element = {
-            "inverse response": lambda: (*_chain(_lags(slow, fast, 3), [1, -rng.uniform(4, 12)]), dead / 2),
-            "integrator": lambda: (*_chain(_lags(fast) * Polynomial([0, slow])), dead),
-            "resonance": lambda: (*_chain(Polynomial([1, 2 * damping / w, w**-2])), dead),
-            "unstable": lambda: (*_chain(_lags(fast / 2) * Polynomial([-1, 2 * slow])), dead / 2),
-            "four lags": lambda: (*_chain(_lags(slow, 2 * fast, fast, rng.uniform(2, 6))), dead / 2),
+            "inverse response": lambda: (*chain(lags(slow, fast, 3), [1, -rng.uniform(4, 12)]), dead / 2),
+            "integrator": lambda: (*chain(lags(fast) * Polynomial([0, slow])), dead),
+            "resonance": lambda: (*chain(Polynomial([1, 2 * damping / w, w**-2])), dead),
+            "unstable": lambda: (*chain(lags(fast / 2) * Polynomial([-1, 2 * slow])), dead / 2),
+            "four lags": lambda: (*chain(lags(slow, 2 * fast, fast, rng.uniform(2, 6))), dead / 2),
             "state delay": lambda: (
                 *_regenerative(w, damping, rng.uniform(0.2, 0.8), rng.uniform(2, 5) / w),
                 0.0,
             ),
-            "finely sampled": lambda: (*_chain(_lags(rate * slow, rate * fast)), rate * dead / 2),
-        }.get(kind, lambda: (*_chain(_lags(slow, fast)), dead))()
-        parts = _matrix([[element]])
+            "finely sampled": lambda: (*chain(lags(rate * slow, rate * fast)), rate * dead / 2),
+        }.get(kind, lambda: (*chain(lags(slow, fast)), dead))()
+        parts = transfer_matrix([[element]])
     levels = (
         rng.uniform(0.2, 0.5),
         rate * rng.uniform(100, 400),

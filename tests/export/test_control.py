@@ -1,6 +1,8 @@
 import control
 import numpy as np
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 
 import jaxdelay as jd
@@ -66,3 +68,31 @@ def test_a_bad_system_names_its_cause(system, dead_time, cause):
 def test_a_model_too_large_for_memory_is_refused(controller):
     with pytest.raises(jd.JaxdelayError, match="states, and the limit is 10,000"):
         jd.to_control(controller.sample(1e-4))
+
+
+def test_a_state_space_model_keeps_its_output():
+    plant = jd.from_control(control.ss(control.tf(0.68, [144, 1])), 16)
+    assert jd.simulate(plant, [0, 160], 0, u=1).ys[-1] == pytest.approx(0.68 * (1 - np.exp(-1)))
+    with pytest.raises(jd.JaxdelayError, match="straight through"):
+        jd.from_control(control.ss(-1, 1, 1, 0.5), 1)
+
+
+def test_a_zero_among_slow_lags_is_kept():
+    s, omega = control.tf("s"), np.geomspace(1e-5, 1e-2, 7)
+    system = (1 - 900 * s) / (3600 * s + 1) ** 5
+    assert_allclose(jd.frequency_response(jd.from_control(system, 0), omega)[:, 0, 0], system(1j * omega))
+
+
+@settings(max_examples=8)
+@given(st.integers(0, 10**6), st.sampled_from([(), (3,), (2, 3)]))
+def test_a_transfer_matrix_with_any_dead_times_keeps_its_response(seed, shape):
+    rng, omega = np.random.default_rng(seed), np.array([0.03, 0.4, 2])
+    poles = [[np.poly(-rng.uniform(0.1, 2, 2)) for _ in range(3)] for _ in range(2)]
+    system, dead_time = control.tf(rng.normal(size=(2, 3, 2)).tolist(), poles), rng.uniform(0, 5, shape)
+    expected = np.moveaxis(system(1j * omega), 2, 0) * np.exp(-1j * omega[:, None, None] * dead_time)
+    assert_allclose(jd.frequency_response(jd.from_control(system, dead_time), omega), expected, rtol=1e-8)
+
+
+def test_an_integrator_that_two_outputs_share_can_be_stabilised():
+    plant = jd.from_control(control.tf([[[1]], [[2]]], [[[1, 0]], [[1, 1, 0]]]), 0.5)
+    assert plant.n == 2 and jd.lqg(plant, 1, 1).controller.sample(0.1).is_stable()

@@ -1,0 +1,91 @@
+"""`learn` with nothing but a log of outputs and the weights, judged on the true plant."""
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+import jaxdelay as jd
+from benchmarks.processes import BASIC, FURTHER, experiment
+from tests.learning.logs import CUTTING, cutting, noisy
+
+from .logs import COLUMN, drift, excess, logged, pi, process, response, steps
+
+
+@pytest.mark.parametrize("kind", BASIC + FURTHER)
+def test_each_kind_of_plant_gets_a_nearly_optimal_controller(kind):
+    found = []
+    for seed in range(3):
+        plant, log = experiment(seed, kind)
+        found.append(excess(plant, jd.learn(jd.Trajectory(*log), None, 1, plant.R)))
+    assert np.median(found) < 0.03 and max(found) < 0.3
+
+
+def test_the_report_says_which_route_the_log_took():
+    whole = jd.learn(noisy(cutting(), 0.01), 1.3, *CUTTING[1:3]).report
+    part = jd.learn(logged(process([[(1, (30, 6), 9)]])), 20, 1, 0.1).report
+    assert (whole.route, part.route) == ("state", "outputs")
+    assert "whole state" in str(whole) and "columns are outputs" in str(part)
+
+
+@pytest.mark.parametrize(("tau", "R"), [(60, 1e-3), (20, 1e-4), (None, 1e-2)])
+def test_cheap_control_of_a_heat_exchanger_is_stable(tau, R):
+    plant = process([[(0.8, (50, 15), 5)]], hold_time=200, load=0.02, noise=0.02, R=R)
+    design = jd.learn(logged(plant, law=pi(2.5, 50), set_point=True), tau, 1, R, integral=[0])
+    assert np.isfinite(excess(plant, design))
+
+
+def test_a_columns_error_is_half_that_of_decentralised_pi():
+    """That PI's integrated absolute error is 21.5 after a unit step of the first set point."""
+    plant = process(COLUMN * [1, 4, 4], load=1e-6, noise=0.05, hold_time=100)
+    log = logged(plant)
+    fit = jd.identify(jd.Trajectory(log.ts / 4, log.xs, log.us), [1, 3, 7])
+    law = jd.lqr(fit.plant, 1, 10, integral=[0, 1]).controller.sample(0.25)
+    x, state, error = np.zeros(len(plant.A)), law.init([0, 0], [0, 0]), 0.0
+    for _ in range(1200):
+        u, state = law.step(state, plant.C @ x, [1, 0])
+        x, error = plant.A @ x + plant.B @ u, error + 0.25 * abs(plant.C @ x - [1, 0]).sum()
+    assert error < 21.5 / 2
+    assert_allclose(plant.C @ x, [1, 0], atol=1e-3)
+
+
+def test_a_measured_load_is_fitted_and_fed_forward_but_never_moved():
+    rng, ts = np.random.default_rng(0), np.arange(3000.0)
+    u, w = steps(rng, 3000, 50), steps(rng, 3000, 130)
+    y = response([2], [20, 1], 4, u, 1.0) + response([-1], [30, 1], 12, w, 1.0)
+    y += 0.02 * drift(rng, 3000, 300) + 0.01 * rng.normal(size=3000)
+    design = jd.learn(jd.Trajectory(ts, y + 50, u + 5, loads=w + 20), None, 1, 0.01, setpoint=51)
+    controller, (_, from_load) = design.controller, design.report.fit.elements
+    assert_allclose([from_load.gain, *from_load.time_constants, from_load.dead_time], [-1, 30, 12], rtol=0.05)
+    assert controller.u_op.shape == (1,) and controller.load_op == pytest.approx(20 + w.mean(), abs=0.01)
+    assert controller.u_op == pytest.approx(5 + (1 + w.mean()) / 2, abs=0.03)
+
+    def worst(told):
+        """After a step of the load, on the true plant."""
+        law, ys, us = controller.sample(1.0), [], []
+        state, pushed = law.init(), response([-1], [30, 1], 12, np.ones(150), 1.0)
+        for k in range(150):
+            ys.append(pushed[k] + response([2], [20, 1], 4, np.r_[us, 0, 0], 1.0)[k])
+            u, state = law.step(state, 51 + ys[-1], loads=law.load_op + told)
+            us.append(u[0] - law.u_op[0])
+        return np.abs(ys).max()
+
+    assert jd.to_control(controller.sample(1.0)).ninputs == 2
+    assert worst(told=1) < 0.25 * worst(told=0)
+
+
+def test_a_quiet_log_still_gives_a_controller_that_regulates():
+    rng = np.random.default_rng(0)
+    u = steps(rng, 2000, 50)
+    design = jd.learn(
+        jd.Trajectory(np.arange(2000), response([1], [200, 45, 1], 8, u, 1.0), u), None, 1, 0.01
+    )
+    assert excess(process([[(1, (40, 5), 8)]], R=0.01), design) < 3
+    plant = design.controller.plant
+    assert abs(jd.frequency_response(plant, 1e-3, design.controller)) < 0.2
+
+
+def test_a_weak_log_gives_a_gentler_controller_and_says_so():
+    plant = process([[(1, (30, 6), 9)]], noise=0.1, hold_time=150, R=1e-7)
+    design = jd.learn(logged(plant, samples=1000), None, 1, 1e-7)
+    assert str(design.report).startswith("caution") and design.report.caution.effort > 1
+    assert np.isfinite(excess(plant, design))

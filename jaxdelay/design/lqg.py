@@ -4,6 +4,7 @@ By the separation principle it is the optimal regulator, acting on a Kalman filt
 of the state's history and of the disturbances. The past inputs and loads are known, and need no estimate.
 """
 
+import contextlib
 import functools
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -136,8 +137,9 @@ def lqg(
     solve = functools.partial(_design, plant, regulated, weights)
     trial, _, unresolved = refine(solve, regulated, None, (), basis_size, coarse=True)
     controller, mean_cost, detectable, size = trial.answer
-    failures = [~(first.trial.stable & trial.stable), ~detectable, unresolved]
-    code = xp.select(failures, [1, 2, 3], 0)
+    # Q cannot weigh a mode that the outputs hide, so the regulator fails on it too.
+    failures = [~detectable, ~(first.trial.stable & trial.stable), unresolved]
+    code = xp.select(failures, [2, 1, 3], 0)
     size, states, loads = map(xp.asarray, (size, controller.observer.system.n, len(assumed.A) - before))
     report = LqgReport(size, states, time, loads, mean_cost)
     design = Design(controller, value, iterates, Result(code, LqgStatus), report)
@@ -145,16 +147,18 @@ def lqg(
 
 
 def _optimum(F: Matrix, G: Matrix, W: Matrix, R: Matrix) -> tuple[Matrix, Matrix, Any]:
-    """`optimum`, on the host where nothing is traced: each fit would have a shape of its own to compile."""
-    if is_traced(F, G, W, R):
-        return optimum(F, G, W, R)
-    improve = np.linalg.solve(R, G.T)
-    try:
-        with np.errstate(over="raise", invalid="raise"):
+    """`optimum`. Each fit has a shape of its own to compile, so a regular problem is solved on the host."""
+    if not is_traced(F, G, W, R):
+        improve = np.linalg.solve(R, G.T)
+        with contextlib.suppress(np.linalg.LinAlgError, FloatingPointError), np.errstate(over="raise", invalid="raise"):
             P = continuous_riccati(F, G @ improve, W)
-    except (np.linalg.LinAlgError, FloatingPointError):
-        return 0 * improve, np.eye(len(F)), np.False_
-    return improve @ P, P, np.True_
+            K = improve @ P
+            terms = np.array([F.T @ P + P @ F, -K.T @ R @ K, W])
+            if np.abs(terms.sum(0)).max() <= 1e-7 * np.abs(terms).max():
+                return K, P, np.True_
+    K, P, found = on_host(optimum(F, G, W, R))
+    xp = checks.namespace(P)
+    return xp.where(found, K, 0), xp.where(found, P, np.eye(len(P))), found
 
 
 def _at_rest(lifting: Lifting, x: Float[Any, "n k"], u: Float[Any, "m k"]) -> Float[Any, "d k"]:

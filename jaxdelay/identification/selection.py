@@ -43,7 +43,7 @@ def _better_family(shared: Search, start: Model | None) -> Estimate | None:
         most = white.order + 1 if white and not problem.order else problem.most_order
         matrix = _transfer_matrix(problem._replace(most_order=most))
     if fit and (white or not (matrix and _suffices(matrix))):
-        fit = _as_given(shared, shared.descend(fit))
+        fit = _as_given(shared, shared.with_a_delay_for_roots(fit, shared.descend(fit)))
         # Where the log can hardly tell, a transfer matrix is the likelier plant and the easier to read.
         if fit and (matrix is None or fit.criterion < matrix.criterion - 2 * problem.price):
             return fit

@@ -63,11 +63,12 @@ def _redesign(controller: Controller, dt: float) -> tuple[Any, Any, Any, tuple[A
     k, seen = len(F), H @ np.eye(d, len(F))
     F = np.block([[F, np.zeros((k, len(integral)))], [dt * seen[integral], np.eye(len(integral))]])
     G = np.pad(G, ((0, len(integral)), (0, 0)))
-    P = riccati(
-        F,
-        G @ np.linalg.solve(weights.R, G.T),
-        scipy.linalg.block_diag(seen.T @ weights.Q @ seen, weights.integral_weight),
-    )
+    S = G @ np.linalg.solve(weights.R, G.T)
+    W = scipy.linalg.block_diag(seen.T @ weights.Q @ seen, weights.integral_weight)
+    # Doubling never damps an unstable mode that has no weight at all.
+    faint = 1e-14 * (np.abs(W).max() or 1 / np.abs(S).max()) / np.abs(seen).max() ** 2
+    W[:k, :k] += faint * seen.T @ seen
+    P = riccati(F, S, W)
     # u = -M E[the next z, had u been zero], given the present reading too.
     M = np.linalg.solve(weights.R + G.T @ P @ G, G.T @ P)
     K, direct = M @ F, M[:, :d] @ L + dt * M[:, k:] @ np.eye(p)[integral]

@@ -77,8 +77,7 @@ def continuous_riccati(F: Stack, S: Stack, W: Stack) -> Stack:
     A second pass, on what the first left over, regains the digits that cheap control costs.
     """
     eye, P = np.eye(len(F)), np.zeros_like(F)
-    # The mean size of the Hamiltonian's eigenvalues does not depend on units. The factor keeps it off F's
-    # own.
+    # The mean size of the Hamiltonian's eigenvalues is free of units. The factor keeps it off F's own.
     shift = 0.618 * np.exp(np.linalg.slogdet(np.block([[F, -S], [-W, -F.T]]))[1] / (2 * len(F)))
     for _ in range(2):
         shifted, defect = F - S @ P - shift * eye, F.T @ P + P @ F - P @ S @ P + W

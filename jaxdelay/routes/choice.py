@@ -51,7 +51,8 @@ class Regression(NamedTuple):
     def of_integrals(cls, built: Integrals) -> "Regression":
         def plant() -> DelaySystem:
             model, units = jax.device_get((built.summary.found.model, built.summary.record.units))
-            return as_plant(unscaled(model.regression.theta, units), units.span * model.lags, True)
+            point = units.mean + units.scale * model.mean[0]
+            return as_plant(unscaled(model.regression.theta, units), units.span * model.lags, True, point)
 
         return cls(int(built.result.code), plant, built.summary.found)
 

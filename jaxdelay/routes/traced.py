@@ -106,7 +106,10 @@ def _results(found: Identification, empty: Arrays, slopes: bool) -> tuple[Arrays
         results["A_d"] /= found.samples.time_unit
         results["tau"] += fitted.values["tau"][-1]
         _fill(results, fitted.values | {"held": np.array(found.samples.held)})
-        _fill(jacobians, _jacobians(found, fitted) if slopes else {})
+        if slopes:
+            _fill(jacobians, _jacobians(found, fitted))
+            last = len(fitted.values["tau"]) - 1
+            jacobians["tau"][:, last:] = jacobians["tau"][:, [last]]
     return results, np.hstack(
         [one.reshape(len(one), empty[name].size) for name, one in sorted(jacobians.items())]
     ).T

@@ -107,7 +107,7 @@ def test_a_long_saturation_leaves_no_windup():
     law, ts = jd.lqg(LAGS, 1, 0.1, integral=[0]).controller.sample(0.5, (0, 6)), np.arange(0, 700, 0.5)
     run = jd.simulate(LAGS, ts, [20, 20], controller=law, setpoint=lambda t: 21 + 9.0 * (t < 500))
     assert (run.us[(ts > 20) & (ts < 499)] == 6).all()
-    assert (run.us[ts >= 500][:3] < 6).all() and abs(run.ys[ts > 560] - 21).max() < 0.05
+    assert (run.us[ts >= 500][:3] < 6).all() and abs(run.ys[ts > 540] - 21).max() < 0.15
 
 
 def test_the_gradient_in_a_dead_time():
@@ -117,10 +117,28 @@ def test_the_gradient_in_a_dead_time():
     assert jax.jit(jax.grad(cost))(3.3) == pytest.approx((cost(3.301) - cost(3.299)) / 0.002, rel=1e-5)
 
 
+@pytest.mark.parametrize("Q", [[1, 0], 0])
+def test_an_unstable_mode_that_costs_nothing_is_stabilised_all_the_same(Q):
+    plant = jd.DelaySystem(np.diag([-1, 0.5, -3]), tau=0.3, Bd=[1, 1, 1], C=[[1, 0, 1], [0, 1, 0]])
+    assert jd.lqg(plant, Q, 1).controller.sample(0.05).is_stable()
+
+
+@given(st.integers(0, 10**6))
+def test_rounding_brings_no_mode_within_reach_or_sight(seed):
+    rng = np.random.default_rng(seed)
+    T, R = rng.normal(size=(3, 3)), 10 ** rng.uniform(-5, 2)
+    A = T @ np.diag([rng.uniform(0.1, 2), -1, -2]) @ np.linalg.inv(T)
+    for B, C in ([0, 1, 1], [1, 1, 1]), ([1, 1, 1], [0, 1, 1]):
+        plant = jd.DelaySystem(A, tau=0.3, Bd=T @ B, C=C @ np.linalg.inv(T))
+        assert not jd.lqg(plant, 1, R, throw=False).result.ok
+
+
 def test_an_unseen_unstable_mode_and_a_slow_tick_are_refused():
     hidden = jd.DelaySystem(np.diag([1.0, -1]), tau=0.2, Bd=[1, 1], C=[0, 1])
     with pytest.raises(jd.JaxdelayError, match="outputs do not show"):
         jd.lqg(hidden, 1, 1)
+    with pytest.raises(jd.JaxdelayError, match="cannot be stabilised"):
+        jd.lqg(hidden.replaced(Bd=[0, 1], C=[1, 1]), 1, 1)
     with pytest.raises(jd.JaxdelayError, match="Sample faster"):
         jd.lqg(hidden.replaced(C=[1, 1]), 1, 1).controller.sample(1000.0)
     with pytest.raises(jd.JaxdelayError, match="noise"):

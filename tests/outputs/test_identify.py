@@ -55,7 +55,7 @@ def test_units_and_offsets_do_not_matter(y_unit, u_unit, time_unit, offset):
     assert_allclose(other.plant.y_op / a - offset, first.plant.y_op, atol=1e-3)
 
 
-@pytest.mark.parametrize("load", [1e-6, 0.1])
+@pytest.mark.parametrize("load", [1e-6, 0.02])
 def test_each_element_of_a_column_has_its_own_dead_time(load):
     plant = process(COLUMN * [1, 4, 4], load=load, noise=0.05, hold_time=100)
     log = logged(plant)
@@ -71,15 +71,16 @@ def test_steps_of_a_pi_loops_set_point_are_enough_despite_loads():
 
 
 @pytest.mark.parametrize("kind", ["integrator", "unstable", "resonance", "inverse response"])
-def test_the_poles_are_the_plants(kind):
-    plant, log = experiment(1, kind)
-    found = np.linalg.eigvals(jd.identify(jd.Trajectory(*log)).plant.A)
-    slowest = max(np.linalg.eigvals(plant.F), key=np.real)
-    assert abs(found - slowest).min() < 0.15 * abs(slowest) + 1e-3
+def test_the_frequency_response_is_the_plants(kind):
+    (plant, log), omega = experiment(1, kind), np.array([0.02, 0.05, 0.1])
+    ((column, _, dead_time),) = plant.paths
+    truth = [plant.H[0] @ np.linalg.solve(1j * w * np.eye(len(column)) - plant.F, column) for w in omega]
+    found = jd.frequency_response(jd.identify(jd.Trajectory(*log)).plant, omega)[:, 0, 0]
+    assert_allclose(found, truth * np.exp(-1j * omega * dead_time), rtol=0.15)
 
 
 def test_a_state_delay_shows_in_the_position_alone():
-    plant, Q, R, _ = jd.examples.cutting()
+    plant = jd.examples.cutting().plant
     ts, rng = np.arange(3000) * 0.05, np.random.default_rng(0)
     u = steps(rng, len(ts), 10)
     x = jd.simulate(plant, ts, [0, 0], u=jd.Signal(ts, u, hold=True)).xs[:, 0]

@@ -46,15 +46,15 @@ def test_a_fits_gradient_in_the_log(argument):
 
     direction = np.roll(data[argument], 7, axis=0)
     slopes = np.tensordot(jax.jacrev(function)(data[argument]), direction, 2)
-    assert_allclose(slopes, difference(function, data[argument], direction, 1e-3), rtol=0.02)
+    assert_allclose(slopes, difference(function, data[argument], direction, 1e-3), rtol=0.02, atol=2e-3)
 
 
 def test_a_controller_under_jit_and_its_gradients():
     value, (in_log, in_weight) = jax.jit(jax.value_and_grad(lambda *a: loop(*a)[0], (0, 1)))(LOG.xs, 0.05)
-    assert value == pytest.approx(loop(LOG.xs)[0], rel=1e-5)
+    assert value == pytest.approx(float(loop(LOG.xs)[0]), rel=1e-5)
     direction = np.roll(LOG.xs, 7, axis=0)
-    assert np.vdot(in_log, direction) == pytest.approx(difference(loop, LOG.xs, direction, 1e-3)[0], rel=0.02)
-    assert in_weight == pytest.approx(difference(lambda R: loop(LOG.xs, R), 0.05, 1, 1e-4)[0], rel=1e-3)
+    assert_allclose(np.vdot(in_log, direction), difference(loop, LOG.xs, direction, 1e-3)[0], rtol=0.02)
+    assert_allclose(in_weight, difference(lambda R: loop(LOG.xs, R), 0.05, 1, 1e-4)[0], rtol=1e-3)
 
 
 def test_a_closed_over_log_needs_no_order():

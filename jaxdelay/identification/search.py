@@ -57,7 +57,7 @@ class Search:
             order: The number of states to keep to.
             fresh: Whether to try fresh regressions too, whose delays are free.
         """
-        tried: set[Hashable] = set()
+        tried: dict[Hashable, Estimate] = {}
         since = fit.criterion
 
         def better(proposals: Proposals) -> Iterator[Estimate]:
@@ -75,7 +75,8 @@ class Search:
                 break
             # What failed beside a much worse model may succeed beside this one.
             if rival is None or since - rival.criterion > 0.05 * self.problem.log.size:
-                tried, since = set(), (rival or fit).criterion
+                since = (rival or fit).criterion
+                tried = {name: beside for name, beside in tried.items() if beside is (rival or fit)}
             fit = rival or fit
         return fit
 
@@ -99,7 +100,7 @@ class Search:
             near = itertools.chain(
                 neighbours.stepwise(fit, problem, add=False), neighbours.other_readings(fit, problem)
             )
-            rival = next(self._better(fit, near, set(), fit.model.order), None)
+            rival = next(self._better(fit, near, {}, fit.model.order), None)
         return fit
 
     def resized(self, fit: Estimate | None, order: int) -> Estimate | None:
@@ -148,7 +149,7 @@ class Search:
             yield from neighbours.noisier(fit, self.problem)
 
     def _better(
-        self, fit: Estimate, proposals: Proposals, tried: set[Hashable], order: int | None
+        self, fit: Estimate, proposals: Proposals, tried: dict[Hashable, Estimate], order: int | None
     ) -> Iterator[Estimate]:
         """The fits of those proposals that beat `fit` and each one before them."""
         best = fit.criterion - 1
@@ -157,7 +158,7 @@ class Search:
                 return
             more = len(model.free) - len(fit.model.free)
             if name not in tried and order in (None, model.order) and (more < 0 or self.budget.left > 0):
-                tried.add(name)
+                tried[name] = fit
                 bar = min(best, fit.criterion - _POSITIVE * (more > 0))
                 if rival := estimate(
                     model, self.problem, bar, budget=self.budget, patience=_PATIENCE * distant

@@ -6,7 +6,7 @@ import numpy as np
 
 from ..data.samples import Samples
 from . import edits
-from .estimation import Estimate, Problem, estimate
+from .estimation import Budget, Estimate, Problem, estimate
 from .model import NONE, Kind, Model, side_by_side
 from .neighbours import unknown_past
 from .search import WORK, Search
@@ -116,7 +116,7 @@ def _refined(best: Estimate, whole: Problem) -> Estimate:
         # That the part which was searched starts at rest says nothing of the whole.
         models = best.model, best.model.edited(skip=unknown_past(best.model, whole))
         best = min(filter(None, (estimate(model, whole) for model in models)), default=best)
-    best = estimate(best.model, whole, tolerance=1e-6) or best
+    best = estimate(best.model, whole, tolerance=1e-6, budget=Budget(WORK / 4)) or best
     # A delay that has just run into its bound of zero is no delay.
     for key in best.model.free:
         if key.kind == Kind.DELAY and best.model.values[key] < 1e-3 * whole.log.step:

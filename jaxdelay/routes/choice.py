@@ -16,7 +16,7 @@ from ..identification.estimation import Estimate, Problem, estimate
 from ..identification.model import Kind, Parameter
 from ..identification.residuals import whiteness
 from ..learning.integrals import Integrals
-from ..learning.models.plants import as_plant, unscaled
+from ..learning.models.plants import as_plant, operating_point, unscaled
 from ..learning.models.survey import Survey
 from ..linear.plant import DelaySystem
 from ..refusals import LearnStatus
@@ -35,6 +35,8 @@ _NEGLIGIBLE = 2e-3
 _PREDICTS_BETTER, _REPLAYS_BETTER = 0.99, 0.5
 _TESTED_SAMPLES = 2**13
 
+_operating_point = jax.jit(operating_point)
+
 
 class Regression(NamedTuple):
     """What the state route made of a log: its refusal or zero, and its model."""
@@ -51,7 +53,7 @@ class Regression(NamedTuple):
     def of_integrals(cls, built: Integrals) -> "Regression":
         def plant() -> DelaySystem:
             model, units = jax.device_get((built.summary.found.model, built.summary.record.units))
-            point = units.mean + units.scale * model.mean[0]
+            point = np.asarray(_operating_point(model, units, None)[0])
             return as_plant(unscaled(model.regression.theta, units), units.span * model.lags, True, point)
 
         return cls(int(built.result.code), plant, built.summary.found)
@@ -171,7 +173,10 @@ def _beyond_the_regression(found: Identification, alone: bool) -> bool:
         return bool(found.unusable)
     fit = found.fitted.estimate
     several = len(fit.model.of(Kind.DELAY)) > 1 and not fit.model.state_delays and not fit.unexplained
-    return several or (alone and fit.model.relative_degree(1 / found.samples.step) > 1)
+    model, step = fit.model, found.samples.step
+    # Without a dead time, a pole and a zero may be imitating a state delay.
+    late = model.order > 1 and model.imitates and model.longest_delay > 2 * step
+    return several or (alone and (late or model.relative_degree(1 / step) > 1))
 
 
 def _refitted(regression: Regression, problem: Problem) -> tuple[Estimate | None, bool]:

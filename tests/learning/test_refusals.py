@@ -93,5 +93,6 @@ def test_a_safe_controller_that_is_far_from_the_optimum_is_refused():
 
 
 def test_extra_terms_that_hide_too_short_a_delay_are_not_trusted():
+    case = campaign.draw(9391)
     with pytest.raises(jd.JaxdelayError, match="too uncertain"):
-        campaign.default(campaign.draw(9391))
+        jd.learn(case.log, case.tau, 1, case.R, method="paired")

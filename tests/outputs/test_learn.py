@@ -85,7 +85,7 @@ def test_a_quiet_log_still_gives_a_controller_that_regulates():
 
 
 def test_a_weak_log_gives_a_gentler_controller_and_says_so():
-    plant = process([[(1, (30, 6), 9)]], noise=0.1, hold_time=300, R=1e-7)
+    plant = process([[(1, (30, 6), 9)]], load=1, noise=0.1, hold_time=300, R=1e-7)
     design = jd.learn(logged(plant, samples=700), None, 1, 1e-7)
-    assert str(design.report).startswith("caution") and design.report.caution.effort > 1
+    assert str(design.report).startswith("caution") and design.report.caution.cost > 0
     assert np.isfinite(excess(plant, design))

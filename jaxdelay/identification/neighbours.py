@@ -136,10 +136,21 @@ def stepwise(fit: Estimate, problem: Problem, add: bool = True) -> Proposals:
     yield from itertools.starmap(changed, itertools.pairwise(sequence))
 
 
-def with_free_poles(fit: Estimate) -> Estimate:
-    """The same fit, with the information on each pole that it holds at zero, since that is unknown too."""
-    absent = [key for key in _absent_terms(fit.model) if key.kind == Kind.DENOMINATOR]
-    wide = likelihood_of(_with_zeros(fit.model, absent), fit.likelihood.log) if absent else None
+def with_dropped_terms(fit: Estimate, undelayed: tuple[int, ...]) -> Estimate:
+    """The same fit, with the information on each pole and dead time that it holds at zero.
+
+    The log only failed to show those, so they are as uncertain as the rest.
+    """
+    model, first = fit.model, fit.model.unused(Kind.DELAY)
+    prompt = [key for key in model.of(Kind.INPUT) if key.delay == NONE and key.signal not in undelayed]
+    values = {
+        key._replace(delay=first + key.signal) if key in prompt else key: value
+        for key, value in model.values.items()
+    }
+    absent = [key for key in _absent_terms(model) if key.kind == Kind.DENOMINATOR]
+    absent += [Parameter(Kind.DELAY, signal=first + key.signal) for key in prompt]
+    model = _with_zeros(dataclasses.replace(model, values=values), absent)
+    wide = likelihood_of(model, fit.likelihood.log) if absent else None
     return Estimate(wide, *wide.derivatives(), fit.criterion) if wide else fit
 
 

@@ -94,6 +94,11 @@ class Route:
         setpoint = None if is_traced(self.request.setpoint) else self.request.setpoint
         return Identification(Log.of(self.runs)[0], self.request._replace(setpoint=setpoint))
 
+    @functools.cached_property
+    def alone(self) -> bool:
+        """Whether the log has one column, and a noisy one."""
+        return self.runs[0].xs.shape[1] == 1 and _is_noisy(self.runs[0])
+
     @property
     def structured(self) -> Request:
         """The request for a traced call, whose order must be fixed beforehand."""
@@ -104,9 +109,8 @@ class Route:
     def _decide(self) -> bool:
         # The regression takes seconds to compile, and is slow to search for a delay. So the likelihood goes
         # first for one noisy column, which is seldom a whole state, and for several inputs of unknown delay.
-        run, noisy = self.runs[0], _is_noisy(self.runs[0])
-        alone = noisy and run.xs.shape[1] == 1
-        if alone or (noisy and self.request.longest is None and run.us.shape[1] > 1):
+        run, alone = self.runs[0], self.alone
+        if alone or (self.request.longest is None and run.us.shape[1] > 1 and _is_noisy(run)):
             with one_thread():
                 if _beyond_the_regression(self.identification, alone):
                     return False

@@ -27,7 +27,7 @@ from ..results import JaxdelayError, Result, is_traced
 from ..trajectory import Trajectory
 from ..validation.caution import Caution, OutputsReport, safest_best
 from ..validation.fit import Fit
-from ..validation.witness import STANDARD_ERRORS, Witness
+from ..validation.witness import STANDARD_ERRORS
 from . import traced
 from .choice import Regression, Route
 from .outputs import Identification, one_thread
@@ -125,12 +125,23 @@ def learn(
                 vague, int(LearnStatus.DELAY_NOT_FOUND), design.result.code
             )
             design = dataclasses.replace(design, result=Result(code, LearnStatus))
-    # The likelihood makes more of one noisy column than the regression does, and can be cautious.
-    second = route.open and runs[0].xs.shape[1] == 1 and route.whole_state and not is_traced(design.result)
-    if not route.whole_state or (second and int(design.result.code) in _TOO_WEAK):
+    if not route.whole_state or _needs_caution(route, design):
         with one_thread():
             design = _from_outputs(route, _Goal(Q, R, integral_weight, integral, basis_size))
     return design.result.raise_if_failed(design) if throw else design
+
+
+def _needs_caution(route: Route, design: Design) -> bool:
+    """Whether to turn from the state route after all. One noisy column can hide a lag without showing it."""
+    if not route.open or route.runs[0].xs.shape[1] > 1 or is_traced(design):
+        return False
+    if not design.result.ok:
+        return int(design.result.code) in _TOO_WEAK
+    if not route.alone or (found := route.identification).status:
+        return False
+    with one_thread():
+        law = design.controller.sample(float(found.log.dt))
+        return not (law.is_stable(found.fit([]).plant) and found.witness.judge(law).safe)
 
 
 class _Goal(NamedTuple):
@@ -159,9 +170,8 @@ class _Goal(NamedTuple):
             return self.design(plant, True), Caution()
         fit = found.fitted.estimate
         filtered = filtered or plant.C is not None or bool(plant.loads or fit.model.of(Kind.RATE))
-        witness = Witness(fit, found.open_loop, found.problem.unseen_feedback)
         design = functools.partial(self.design, plant, filtered)
-        return safest_best(design, witness, float(found.log.dt), np.asarray(self.Q), np.asarray(self.R))
+        return safest_best(design, found.witness, float(found.log.dt), np.asarray(self.Q), np.asarray(self.R))
 
 
 def _from_outputs(route: Route, goal: _Goal) -> Design:

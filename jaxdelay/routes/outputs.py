@@ -21,6 +21,7 @@ from ..results import Result
 from ..trajectory import Trajectory
 from ..validation import adequacy
 from ..validation.fit import Element, Fit, StandardErrors
+from ..validation.witness import Witness
 from .request import Log, Request
 
 _threads = functools.cache(threadpoolctl.ThreadpoolController)
@@ -85,6 +86,11 @@ class Identification:
             self.fitted.estimate, self.problem, self.log.m, self.sinusoids, self.open_loop
         )
         return refused or (LearnStatus.SUCCESS if self.fitted.point.held else LearnStatus.NO_EQUILIBRIUM)
+
+    @functools.cached_property
+    def witness(self) -> Witness:
+        assert self.fitted is not None
+        return Witness(self.fitted.estimate, self.problem, self.open_loop)
 
     def fit(self, runs: list[Trajectory]) -> Fit:
         code: Any = np.array(self.status, np.int32)

@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Complex, Float
 
 from ..identification.estimation import Estimate, regularised
-from ..identification.neighbours import with_free_poles
+from ..identification.neighbours import with_dropped_terms
 from ..identification.plants import arrays, with_slopes
 from ..identification.state_space import modes
 
@@ -17,8 +17,8 @@ from ..identification.state_space import modes
 class TermErrors:
     """At the angular frequencies `omega`, in the log's unit of time."""
 
-    def __init__(self, fit: Estimate, omega: Float[np.ndarray, " omega"], open_loop: bool):
-        model, log, wide = fit.model, fit.likelihood.log, with_free_poles(fit)
+    def __init__(self, fit: Estimate, omega: Float[np.ndarray, " omega"], open_loop: bool, undelayed: tuple[int, ...]):
+        model, log, wide = fit.model, fit.likelihood.log, with_dropped_terms(fit, undelayed)
         self.plant, slopes = with_slopes(wide, functools.partial(arrays, wide.model, log, 1.0, None))
         # No feedback acts on a part that the inputs do not reach, so the bounded log vouches for its poles.
         outputs = [output for output, order in model.blocks.values() for _ in range(order)]

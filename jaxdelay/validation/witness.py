@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Complex, Float
 
-from ..identification.estimation import Estimate
+from ..identification.estimation import Estimate, Problem
 from ..linear.plant import on_host
 from ..linear.sampled import SampledController
 from .error_model import ErrorModel
@@ -38,17 +38,15 @@ class Verdict(NamedTuple):
 class Witness:
     """With `unseen_feedback`, the plant may have an unstable mode that the model lacks."""
 
-    def __init__(self, fit: Estimate, open_loop: bool, unseen_feedback: bool):
-        likelihood, self.unseen_feedback = fit.likelihood, unseen_feedback
+    def __init__(self, fit: Estimate, problem: Problem, open_loop: bool):
+        likelihood, self.unseen_feedback = fit.likelihood, problem.unseen_feedback
         self.log = log = likelihood.log
         samples, self.tick = round(log.duration / log.step), log.step * log.time_unit
         self.omega = omega = np.geomspace(0.1 / samples, np.pi, _FREQUENCIES)  # per sample
         # Such a mode shows as an error with a long memory.
-        memory = samples // 4 if unseen_feedback else min(samples // 12, round(4 / log.step))
-        self.relative, self.terms = (
-            ErrorModel(likelihood, memory, omega),
-            TermErrors(fit, omega / self.tick, open_loop),
-        )
+        memory = samples // 4 if self.unseen_feedback else min(samples // 12, round(4 / log.step))
+        self.relative = ErrorModel(likelihood, memory, omega)
+        self.terms = TermErrors(fit, omega / self.tick, open_loop, problem.undelayed)
 
         F, G, C, _, channels, ages = likelihood.predictor
         taps = np.exp(-1j * np.outer(omega, ages))[..., None] * np.eye(log.p + log.m)[channels]

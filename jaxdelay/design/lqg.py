@@ -150,7 +150,10 @@ def _optimum(F: Matrix, G: Matrix, W: Matrix, R: Matrix) -> tuple[Matrix, Matrix
     """`optimum`. Each fit has a shape of its own to compile, so a regular problem is solved on the host."""
     if not is_traced(F, G, W, R):
         improve = np.linalg.solve(R, G.T)
-        with contextlib.suppress(np.linalg.LinAlgError, FloatingPointError), np.errstate(over="raise", invalid="raise"):
+        with (
+            contextlib.suppress(np.linalg.LinAlgError, FloatingPointError),
+            np.errstate(over="raise", invalid="raise"),
+        ):
             P = continuous_riccati(F, G @ improve, W)
             K = improve @ P
             terms = np.array([F.T @ P + P @ F, -K.T @ R @ K, W])

@@ -154,6 +154,13 @@ def with_dropped_terms(fit: Estimate, undelayed: tuple[int, ...]) -> Estimate:
     return Estimate(wide, *wide.derivatives(), fit.criterion) if wide else fit
 
 
+def with_shared_disturbances(model: Model) -> Model:
+    """With a term of zero for each disturbance in each block."""
+    return _with_zeros(
+        model, [key for key in _absent_terms(model) if key.kind == Kind.ENTRY and not key.power]
+    )
+
+
 def _with_zeros(model: Model, keys: list[Parameter]) -> Model:
     return dataclasses.replace(model, values=model.values | dict.fromkeys(keys, 0.0))
 

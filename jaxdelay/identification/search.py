@@ -85,10 +85,16 @@ class Search:
         model = last.model
         zeros = any(key.power for key in model.of(Kind.INPUT))
         prompt = model.longest_delay < 2 * self.problem.log.step
-        if model.state_delays or model.order <= first.model.order or (model.is_plain and not (zeros and prompt)):
+        if (
+            model.state_delays
+            or model.order <= first.model.order
+            or (model.is_plain and not (zeros and prompt))
+        ):
             return last
         self.budget.left = max(self.budget.left, self.work / 4)
-        rival = self.best((one.model for one in neighbours.with_a_state_delay(first, self.problem)), first, _PATIENCE)
+        rival = self.best(
+            (one.model for one in neighbours.with_a_state_delay(first, self.problem)), first, _PATIENCE
+        )
         return min(last, self.descend(rival, fresh=False)) if rival and rival.model.state_delays else last
 
     def finished(self, fit: Estimate) -> Estimate:

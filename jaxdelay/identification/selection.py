@@ -8,7 +8,7 @@ from ..data.samples import Samples
 from . import edits
 from .estimation import Budget, Estimate, Problem, estimate
 from .model import NONE, Kind, Model, side_by_side
-from .neighbours import unknown_past
+from .neighbours import unknown_past, with_shared_disturbances
 from .search import WORK, Search
 
 # The structure is chosen on at most this many samples, and its parameters are fitted on this many.
@@ -33,16 +33,16 @@ def select(problem: Problem, search: Search, start: Model | None = None) -> Esti
 def _better_family(shared: Search, start: Model | None) -> Estimate | None:
     """The likelier family goes first, and the other is tried only if that leaves a doubt."""
     problem, likely = shared.problem, shared.guesses.dead_times_differ()
-    matrix = _transfer_matrix(problem) if likely else None
-    if matrix and _suffices(matrix):
+    matrix, suffices = _transfer_matrix(problem) if likely else (None, False)
+    if suffices:
         return matrix
     fit = shared.best([start] if start else [], shared.first())
     white = fit.model if fit and not fit.unexplained else None
     if not likely and problem.log.p * problem.log.m > 1 and not (white and white.state_delays):
         # No element is of much higher order than a model that explains the whole log.
         most = white.order + 1 if white and not problem.order else problem.most_order
-        matrix = _transfer_matrix(problem._replace(most_order=most))
-    if fit and (white or not (matrix and _suffices(matrix))):
+        matrix, suffices = _transfer_matrix(problem._replace(most_order=most))
+    if fit and (white or not suffices):
         fit = _as_given(shared, shared.with_a_delay_for_roots(fit, shared.descend(fit)))
         # Where the log can hardly tell, a transfer matrix is the likelier plant and the easier to read.
         if fit and (matrix is None or fit.criterion < matrix.criterion - 2 * problem.price):
@@ -50,20 +50,29 @@ def _better_family(shared: Search, start: Model | None) -> Estimate | None:
     return matrix
 
 
-def _transfer_matrix(problem: Problem) -> Estimate | None:
-    """Each output is fitted by itself. The result is None unless a controller could stabilise the whole."""
+def _transfer_matrix(problem: Problem) -> tuple[Estimate | None, bool]:
+    """Each output is fitted by itself. The result is None unless a controller could stabilise the whole.
+
+    It suffices if each row leaves white errors and no pole is shared. That the rows' errors foretell each
+    other shows only that the disturbances are related, as when a load comes in with an input.
+    """
     log, rows = problem.log, []
     for i in range(log.p):
         search = Search(problem._replace(log=log.output(i), order=None), separate=True, work=WORK / 2 / log.p)
         row = search.first()
         if (row := row and _as_given(search, search.descend(row))) is None:
-            return None
+            return None, False
         rows.append(row)
     model = side_by_side([row.model for row in rows], [row.likelihood.variance for row in rows])
     fit = estimate(model, problem, tolerance=3)
+    if fit and fit.unexplained and log.p > 1:
+        fit = estimate(with_shared_disturbances(fit.model), problem, fit.criterion + 4 * problem.price) or fit
     if problem.order is not None:
         fit = Search(problem, separate=True).resized(fit, problem.order)
-    return fit if fit and _lasting_modes_apart(fit.model, log) else None
+    if fit is None or not _lasting_modes_apart(fit.model, log):
+        return None, False
+    white = not fit.unexplained or (problem.order is None and not any(row.unexplained for row in rows))
+    return fit, white and not _shares_a_pole(fit.model)
 
 
 def _as_given(search: Search, fit: Estimate) -> Estimate | None:
@@ -88,12 +97,11 @@ def _lasting_modes_apart(model: Model, log: Samples) -> bool:
     return len(inputs) == len(set(inputs)) and len(outputs) == len(set(outputs))
 
 
-def _suffices(matrix: Estimate) -> bool:
-    """Whether its errors are white, and no block of higher order has a pole that another might share."""
-    poles = [np.roots(matrix.model.denominator(b)) for b in matrix.model.blocks]
+def _shares_a_pole(matrix: Model) -> bool:
+    """Whether a block of higher order has a pole that another might have too."""
+    poles = [np.roots(matrix.denominator(b)) for b in matrix.blocks]
     pairs = (pair for pair in itertools.combinations(poles, 2) if max(map(len, pair)) > 1)
-    shared = any((np.abs(one[:, None] - other) <= 0.1 * np.abs(other)).any() for one, other in pairs)
-    return not shared and not matrix.unexplained
+    return any((np.abs(one[:, None] - other) <= 0.1 * np.abs(other)).any() for one, other in pairs)
 
 
 def _beyond_the_bound(best: Estimate, problem: Problem) -> Estimate | None:

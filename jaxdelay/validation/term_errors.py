@@ -17,7 +17,9 @@ from ..identification.state_space import modes
 class TermErrors:
     """At the angular frequencies `omega`, in the log's unit of time."""
 
-    def __init__(self, fit: Estimate, omega: Float[np.ndarray, " omega"], open_loop: bool, undelayed: tuple[int, ...]):
+    def __init__(
+        self, fit: Estimate, omega: Float[np.ndarray, " omega"], open_loop: bool, undelayed: tuple[int, ...]
+    ):
         model, log, wide = fit.model, fit.likelihood.log, with_dropped_terms(fit, undelayed)
         self.plant, slopes = with_slopes(wide, functools.partial(arrays, wide.model, log, 1.0, None))
         # No feedback acts on a part that the inputs do not reach, so the bounded log vouches for its poles.

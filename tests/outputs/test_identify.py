@@ -64,6 +64,19 @@ def test_each_element_of_a_column_has_its_own_dead_time(load):
         assert_allclose([numbers(one) for one in fit.elements], COLUMN.reshape(4, 3), rtol=0.04, atol=0.03)
 
 
+@pytest.mark.parametrize("seed", range(4))
+def test_drift_that_comes_in_with_the_inputs_is_no_reason_for_shared_states(seed):
+    rng = np.random.default_rng(seed)
+    us = np.c_[steps(rng, 2400, 160), steps(rng, 2400, 200)]
+    acting = us + 0.005 * rng.normal(size=us.shape).cumsum(0)
+    ys = [
+        sum(response([g], [T, 1], L, u, 0.25) for (g, T, L), u in zip(row, acting.T, strict=True))
+        for row in COLUMN
+    ]
+    fit = jd.identify(jd.Trajectory(np.arange(2400) / 4, rng.normal(np.transpose(ys), 0.2), us))
+    assert_allclose([numbers(one) for one in fit.elements], COLUMN.reshape(4, 3), rtol=0.15)
+
+
 def test_steps_of_a_pi_loops_set_point_are_enough_despite_loads():
     plant = process([[(0.8, (50, 15), 5)]], hold_time=200, load=0.2)
     fit = jd.identify(logged(plant, law=pi(2.5, 50), set_point=True))

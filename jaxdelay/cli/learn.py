@@ -98,11 +98,14 @@ def _draw(path: Path, runs: list[Any], design: Any) -> None:
         closed = roots(plant, law)
         plots.spectrum(roots(plant), spectrum, label="open loop")
         plots.spectrum(closed, spectrum, label="learned loop").set_title("The fitted model's roots")
-        ts, spread = np.linspace(0, min(-6 / closed[0].real, np.ptp(runs[0].ts)), 400), runs[0].xs.std(0)
+        spread = runs[0].xs.std(0)
         if law.observer is None:
+            ts = np.linspace(0, min(-6 / closed[0].real, np.ptp(runs[0].ts)), 400)
             start = simulate(plant, ts, plant.x_op + spread, controller=law)
             plots.responses(start, response).set_title("The learned loop, simulated from an offset")
         else:
+            # The slowest root is that of a drifting load's estimate, which a set point does not move.
+            ts = np.linspace(0, 15 * design.report.design.response_time, 400)
             step = simulate(
                 plant, ts, plant.x_op, controller=law, setpoint=law.x_op + spread * (np.arange(plant.p) == 0)
             )

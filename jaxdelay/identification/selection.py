@@ -82,7 +82,9 @@ def _as_given(search: Search, fit: Estimate) -> Estimate | None:
         held := estimate(edits.with_given_delays(fit.model, problem.given), problem)
     ):
         held = search.descend(held, fresh=False)
-        fit = held if held.likelihood.variance < 1.1 * fit.likelihood.variance else fit
+        # Delays that no term takes were a bound, and no reason to drop those that the log shows.
+        near = held.model.longest_delay > 0 and held.likelihood.variance < 1.1 * fit.likelihood.variance
+        fit = held if near or held < fit else fit
     return fit if problem.order is None else search.resized(fit, problem.order)
 
 

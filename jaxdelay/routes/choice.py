@@ -34,6 +34,8 @@ _NEGLIGIBLE = 2e-3
 # A model predicts, or replays, much better than another if its errors' variance is smaller by these factors.
 _PREDICTS_BETTER, _REPLAYS_BETTER = 0.99, 0.5
 _TESTED_SAMPLES = 2**13
+# The band in which the outputs move, as a multiple of their typical rate.
+_BAND = 4
 
 _operating_point = jax.jit(operating_point)
 
@@ -63,7 +65,7 @@ class Regression(NamedTuple):
         """Whether it leaves nothing of the derivatives, as only a clean log of the whole state allows."""
         model = self.survey.model
         residual, signal = np.asarray(model.regression.residual), np.asarray(model.regression.signal)
-        return not self.code and bool(model.plain) and bool((residual <= 1e-8 * signal).all())
+        return not self.code and bool(model.plain) and bool((residual <= _NEGLIGIBLE**2 * signal).all())
 
 
 class Route:
@@ -114,7 +116,7 @@ class Route:
             with one_thread():
                 if _beyond_the_regression(self.identification, alone):
                     return False
-        if not alone and self.regress().exact:
+        if self.regress().exact:
             return True
         with one_thread():
             # A sinusoid shows two numbers of a plant, so it cannot reveal a hidden state.
@@ -129,6 +131,10 @@ class Route:
         # Terms beyond those of one delay can imitate a hidden lag.
         if alone and not regression.survey.model.plain and not found.status:
             return False
+        # Averaging commits a log to one reading of its inputs, and the regression has tried both.
+        hold = bool(regression.survey.model.hold)
+        if found.samples.factor > 1 and found.log.hold is None and found.samples.held[0] != hold:
+            self.identification = found = Identification(found.log._replace(hold=hold), found.request)
         problem = found.problem._replace(log=found.samples.liveliest(_TESTED_SAMPLES))
         own, white = _refitted(regression, problem)
         if own is None or regression.code or (white and not alone):
@@ -139,9 +145,11 @@ class Route:
             return True
 
         found.start = dataclasses.replace(own.model, fixed=frozenset())
-        if found.fitted is None or found.status:
+        if found.fitted is None:
             return white or instrumented
         model = found.fitted.estimate.model
+        if found.status:
+            return white or instrumented or (model.whole_state and found.status == LearnStatus.ONE_SINUSOID)
         rates = [model.values[key] for key in model.of(Kind.RATE)]
         if white and not (rates and own.likelihood.deviations.max() > 2 * _NEGLIGIBLE):
             return True
@@ -176,11 +184,13 @@ def _beyond_the_regression(found: Identification, alone: bool) -> bool:
     if found.fitted is None or found.status:
         return bool(found.unusable)
     fit = found.fitted.estimate
-    several = len(fit.model.of(Kind.DELAY)) > 1 and not fit.model.state_delays and not fit.unexplained
     model, step = fit.model, found.samples.step
-    # Without a dead time, a pole and a zero may be imitating a state delay.
-    late = model.order > 1 and model.imitates and model.longest_delay > 2 * step
-    return several or (alone and (late or model.relative_degree(1 / step) > 1))
+    if len(model.of(Kind.DELAY)) > 1 and not model.state_delays and not fit.unexplained:
+        return True
+    # Without a dead time, zeros and fast poles may be imitating a state delay.
+    if model.state_delays or model.longest_delay < 2 * step:
+        return alone and model.relative_degree(min(1 / step, _BAND)) > 1
+    return alone and (model.imitates or model.relative_degree(1 / step) > 1)
 
 
 def _refitted(regression: Regression, problem: Problem) -> tuple[Estimate | None, bool]:

@@ -137,7 +137,8 @@ def _needs_caution(route: Route, design: Design) -> bool:
         return False
     if not design.result.ok:
         return int(design.result.code) in _TOO_WEAK
-    if not route.alone or (found := route.identification).status:
+    # Under feedback from outside the log, a gentler controller is no safer.
+    if not route.alone or (found := route.identification).status or found.problem.unseen_feedback:
         return False
     with one_thread():
         law = design.controller.sample(float(found.log.dt))

@@ -23,7 +23,7 @@ NOISES = {"disturbance": [0.01, 1.0], "noise": 0.01}
 
 
 def discrete_optimum(plant, Q, R, dt, disturbance, noise):
-    """The mean cost, and the law's response at a frequency, with every past sample as a state (Euler's rule)."""
+    """The mean cost and the law's response at 1 rad, by Euler's rule with each past sample as a state."""
     n, m, ages = plant.n, plant.m, np.rint(plant.tau / dt).astype(int)
     states, inputs = (1 + ages[term.any((1, 2))].max(initial=0) for term in (plant.Ad, plant.Bd))
     size = n * states + m * inputs

@@ -1,4 +1,4 @@
-"""Simulated logs of outputs, and a judge of their controllers, from code that shares nothing with the library."""
+"""Simulated logs of outputs, and a judge of their controllers, in NumPy and SciPy."""
 
 import numpy as np
 import scipy.signal

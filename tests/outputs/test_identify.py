@@ -59,7 +59,7 @@ def test_units_and_offsets_do_not_matter(y_unit, u_unit, time_unit, offset):
 def test_each_element_of_a_column_has_its_own_dead_time(load):
     plant = process(COLUMN * [1, 4, 4], load=load, noise=0.05, hold_time=100)
     log = logged(plant)
-    data = jd.Trajectory(log.ts / 4, log.xs + [96, 2.5], log.us + [2, 1.76])
+    data = jd.Trajectory(log.ts / 4, log.xs + 96, log.us + 2)
     for fit in jd.identify(data), jd.identify(data, [1, 3, 7]):
         assert_allclose([numbers(one) for one in fit.elements], COLUMN.reshape(4, 3), rtol=0.04, atol=0.03)
 

@@ -1,4 +1,6 @@
 import gc
+import os
+import tempfile
 from pathlib import Path
 
 import hypothesis
@@ -15,6 +17,19 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("seeded")
 
 MAPS = Path("/proc/self/maps")
+
+
+def pytest_configure(config):
+    """The workers, the notebooks and the commands share one run's compiled programs."""
+    if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
+        folder = tempfile.TemporaryDirectory()
+        config.add_cleanup(folder.cleanup)
+        # With a limit on its size, JAX locks the cache while it writes.
+        os.environ |= {
+            "JAX_COMPILATION_CACHE_DIR": folder.name,
+            "JAX_COMPILATION_CACHE_MAX_SIZE": str(2**31),
+            "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0.2",
+        }
 
 
 @pytest.hookimpl(tryfirst=True)

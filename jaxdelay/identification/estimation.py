@@ -43,6 +43,11 @@ class Problem(NamedTuple):
         return 1.2 * self.longest + 2 * self.log.step
 
     @property
+    def longest_memory(self) -> float:
+        """The bound on a state delay. The unknown past of a longer one could stand in for any drift."""
+        return self.log.duration / 8
+
+    @property
     def price(self) -> float:
         """What the Bayesian information criterion charges for a parameter."""
         return math.log(self.log.size)
@@ -113,7 +118,9 @@ def penalty(model: Model, problem: Problem) -> float:
         (model.skip is not None) + (model.hold != problem.log.holds[0]) / 2 + 3 * len(model.state_delays)
     )
     unknowns = len(model.free) + choices - model.origin * problem.log.p
-    return problem.price * unknowns + 2 * math.sqrt(2 * skipped)
+    # A delay of many times the outputs' own time scale was chosen from as many.
+    lags = sum(2 * math.log(max(model.values[key], 1)) for key in model.free if key.kind == Kind.DELAY)
+    return problem.price * unknowns + lags + 2 * math.sqrt(2 * skipped)
 
 
 def estimate(
@@ -229,7 +236,9 @@ def _bounds(model: Model, problem: Problem) -> Float[np.ndarray, "3 free"]:
 
     def bounds(key: Parameter) -> tuple[float, float, float]:
         if key.kind == Kind.DELAY:
-            return 3 * step * (key.signal in model.state_delays), problem.ceiling, math.inf
+            if key.signal in model.state_delays:
+                return 3 * step, max(min(problem.ceiling, problem.longest_memory), 4 * step), math.inf
+            return 0, problem.ceiling, math.inf
         if key.kind in (Kind.RATE, Kind.DAMPING):
             # A log cannot tell a disturbance that outlasts it from a drift, nor a very brief one from white.
             return -math.log(duration), math.log(3 / step), 2

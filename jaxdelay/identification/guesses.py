@@ -8,11 +8,13 @@ import numpy as np
 
 from . import neighbours
 from .estimation import Estimate, Problem
-from .model import Kind, Model
+from .model import NONE, Kind, Model
 from .neighbours import Proposal, Proposals
 from .regressions import Equation, Regressions, Term, as_model
 
 Start = tuple[Regressions, list[Equation]]
+
+_MOST_STATE_DELAYS = 3
 
 
 class Guesses:
@@ -64,6 +66,21 @@ class Guesses:
             (one for start in self.starts for one in self._state_delayed(*start)), fit
         )
 
+    def further_state_delays(self, fit: Estimate) -> Proposals:
+        """With one more state delay beside the fit's own."""
+        model, regressions = fit.model, self.regressions[0]
+        lags = {round(model.delay(number) / self.log.step) for number in model.state_delays}
+        if not 0 < len(lags) < _MOST_STATE_DELAYS or self.separate or max(lags) >= regressions.most:
+            return
+        plain = self._equations(regressions, [block.order for block in model.blocks.values()])
+        degrees = {key.signal: key.power for key in sorted(model.of(Kind.OUTPUT)) if key.delay != NONE}
+        own = tuple(Term(Kind.OUTPUT, k, degree, lag) for lag in lags for k, degree in degrees.items())
+        starts = self._state_delayed(
+            regressions, [one._replace(terms=one.terms + own) for one in plain], lags
+        )
+        for k, start in enumerate(self._models(starts, fit)):
+            yield Proposal(("state delays", len(lags), k), start, distant=True)
+
     def higher(self, fit: Estimate, outputs: list[int]) -> Proposals:
         """With more states for these outputs, which can find a resonance or a delay far from the fit's."""
         model, most = fit.model, self.problem.most_order
@@ -96,7 +113,9 @@ class Guesses:
             equations.append(regressions.best_filter(Equation(i, order, 1.0, True, tuple(terms))))
         return equations
 
-    def _state_delayed(self, regressions: Regressions, plain: list[Equation]) -> Iterator[Start]:
+    def _state_delayed(
+        self, regressions: Regressions, plain: list[Equation], taken: Iterable[int] = ()
+    ) -> Iterator[Start]:
         """The same regressions with the outputs' past, at the three lags that promise most."""
         saved: dict[int, float] = {}
         for degree in range(max(one.order for one in plain)):
@@ -111,7 +130,7 @@ class Guesses:
         for lag in sorted(saved, key=saved.__getitem__, reverse=True):
             new = all(abs(lag - other) * step > 0.3 for other in lags)
             lags += [lag] if new and len(lags) < 3 and saved[lag] > 5 * self.problem.price else []
-        for lag in lags:
+        for lag in (lag for lag in lags if all(abs(lag - other) > 2 for other in taken)):
             terms = tuple(term._replace(lag=lag) for term in past)
             yield (
                 regressions,

@@ -79,6 +79,13 @@ def unconnected(fit: Estimate, problem: Problem) -> Proposals:
         if theta @ np.linalg.solve(fit.covariance[np.ix_(k, k)], theta) < _DOUBT * problem.price and (
             path.kind == Kind.INPUT or path.delay != NONE
         ):
+            # A block that was there for this path alone takes its disturbances with it.
+            if (
+                edits.paths(model, path.block, (Kind.INPUT, Kind.OUTPUT)) == [path]
+                and len(model.blocks) > model.p
+            ):
+                sizes = model.of(Kind.SIZE, block=path.block)
+                yield Proposal(("idle", path), model.edited(without=[*terms, *sizes]))
             yield Proposal(("unconnected", path), model.edited(without=terms))
 
 
@@ -241,7 +248,7 @@ def with_a_state_delay(fit: Estimate, problem: Problem) -> Proposals:
         for power in range(min(block.order, orders[k]))
     ]
     for lag in 1.5 ** np.arange(6) if not model.state_delays and len(model.blocks) == model.p else ():
-        if 3 * step < lag < problem.longest:
+        if 3 * step < lag < min(problem.longest, problem.longest_memory):
             skip = model.skip and max(model.skip, math.ceil(lag / step))
             yield Proposal(
                 ("state delay", lag),
@@ -303,7 +310,7 @@ def other_readings(fit: Estimate, problem: Problem) -> Proposals:
     model, log = fit.model, problem.log
     # Behind a delay, the other reading of a rough input is only half a sample of delay.
     prompt = any(model.delay(key.delay) < log.step for key in model.of(Kind.INPUT))
-    for hold in log.holds if prompt or not log.holds[0][0] else ():
+    for hold in log.holds if prompt or not (log.holds[0][0] and model.hold[0]) else ():
         if hold != model.hold:
             shift = log.step / 2 * (sum(model.hold) - sum(hold)) / abs(sum(model.hold) - sum(hold))
             inputs = {key.delay for key in model.of(Kind.INPUT)}

@@ -190,7 +190,9 @@ def as_model(
     """
     log, blocks = regressions.log, dict[int, Block]()
     values = {Parameter(Kind.SENSOR, signal=i): 0.0 for i in range(1, len(equations))}
-    state_delay = Parameter(Kind.DELAY, signal=log.p * log.m)
+    state_lags = sorted(
+        {0, *(term.lag for one in equations for term in one.terms if term.kind == Kind.OUTPUT)}
+    )
     for i, equation in enumerate(equations):
         order, rate, first = equation.order, equation.rate / log.step, len(blocks)
         denominator, weights = _denominator(equation, log.step), list(equation.weights[order:])
@@ -201,8 +203,10 @@ def as_model(
         for k, term in enumerate(equation.terms):
             blocks[b := first + k * separate] = Block(i, order)
             values |= {Parameter(Kind.DENOMINATOR, b, power=j): denominator[-1 - j] for j in range(order)}
-            delay, lag = state_delay, float(term.lag)
-            if term.kind == Kind.INPUT:
+            lag = float(term.lag)
+            if term.kind == Kind.OUTPUT:
+                delay = Parameter(Kind.DELAY, signal=log.p * log.m + state_lags.index(term.lag))
+            else:
                 delay = Parameter(Kind.DELAY, signal=i * log.m + term.signal)
                 lag += (1 - log.holds[0][term.signal] - _lead(equation, term)) / 2
             delayed = term.signal not in regressions.undelayed if term.kind == Kind.INPUT else term.lag
@@ -220,7 +224,7 @@ def as_model(
         values[Parameter(Kind.SIZE, first, i)] = math.log(size / 2)
         if equation.drift:
             values[Parameter(Kind.RATE, signal=i)] = math.log(0.1)
-    return Model(blocks, values, log.holds[0], None, line_size(values.get(state_delay, 0.0)))
+    return Model(blocks, values, log.holds[0], None, line_size(state_lags[-1] * log.step))
 
 
 def line_size(delay: float) -> int:

@@ -145,6 +145,7 @@ class Search:
             return
         if fresh and fit.unexplained:
             yield from self._other_kinds(fit)
+            yield from self.guesses.further_state_delays(fit)
             yield from () if self.guesses.separate else neighbours.with_a_state_delay(fit, self.problem)
         # A slow disturbance can take up what a model lacks, and leave white errors. That is dangerous if it
         # is an unstable mode, and likely if the model has all the zeros that it can have.

@@ -188,7 +188,7 @@ def _beyond_the_regression(found: Identification, alone: bool) -> bool:
     if len(model.of(Kind.DELAY)) > 1 and not model.state_delays and not fit.unexplained:
         return True
     # Without a dead time, zeros and fast poles may be imitating a state delay.
-    if model.state_delays or model.longest_delay < 2 * step:
+    if model.state_delays or model.longest_delay < max(2 * step, 1 / _BAND**2):
         return alone and model.relative_degree(min(1 / step, _BAND)) > 1
     return alone and (model.imitates or model.relative_degree(1 / step) > 1)
 

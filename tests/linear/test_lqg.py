@@ -1,6 +1,5 @@
 """`lqg`, against SciPy's Riccati solvers and a discrete solution that shares no code with it."""
 
-
 import jax
 import numpy as np
 import pytest

@@ -103,6 +103,27 @@ def test_a_state_delay_shows_in_the_position_alone():
     assert_allclose(jd.roots(fit.plant, count=2), jd.roots(plant, count=2), atol=0.01)
 
 
+def test_two_state_delays_are_told_apart():
+    springs = [[[0, 0], [-1, 0]], [[0, 0], [2, 0]]]
+    plant = jd.DelaySystem([[0, 1], [-5.5, -1.5]], [0, 1], tau=[0.7, 2.3], Ad=springs, C=[1, 0])
+    ts, rng = np.arange(3000) * 0.05, np.random.default_rng(0)
+    u = steps(rng, len(ts), 6)
+    y = jd.simulate(plant, ts, [0, 0], u=jd.Signal(ts, u, hold=True)).ys
+    fit = jd.identify(jd.Trajectory(ts, rng.normal(y, 0.003 * y.std()), u))
+    assert_allclose(fit.plant.tau, [0.7, 2.3], rtol=0.02)
+
+
+@pytest.mark.parametrize("kind", ["ramp", "hum", "idle load", "constant load"])
+def test_what_is_not_the_plant_leaves_it_alone(kind):
+    rng, ts = np.random.default_rng(0), np.arange(3000.0)
+    u = steps(rng, 3000, 50)
+    added = {"ramp": 1e-3 * ts, "hum": 0.03 * np.sin(0.2 * ts)}.get(kind, 0)
+    loads = {"idle load": drift(rng, 3000, 50), "constant load": np.full(3000, 4)}.get(kind)
+    y = rng.normal(response([0.8], [750, 65, 1], 5, u, 1.0) + added, 0.002)
+    (element,) = jd.identify(jd.Trajectory(ts, y, u, loads=loads)).elements
+    assert_allclose(numbers(element), [0.8, 15, 50, 5], rtol=0.03)
+
+
 def test_a_clean_chirp_gives_the_dead_time():
     fine = np.arange(30_001) / 1000
     y = scipy.signal.lsim(([1], [1, 0.5, 1]), np.sin(0.1 * np.maximum(fine - 2, 0) ** 2), fine)[1]

@@ -5,6 +5,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import jaxdelay as jd
+from benchmarks import campaign
 from benchmarks.processes import BASIC, FURTHER, experiment
 from tests.learning.logs import CUTTING, cutting, noisy
 
@@ -32,6 +33,19 @@ def test_cheap_control_of_a_heat_exchanger_is_stable(tau, R):
     plant = process([[(0.8, (50, 15), 5)]], hold_time=200, load=0.02, noise=0.02, R=R)
     design = jd.learn(logged(plant, law=pi(2.5, 50), set_point=True), tau, 1, R, integral=[0])
     assert np.isfinite(excess(plant, design))
+
+
+@pytest.mark.parametrize("seed", [21087, 21173, 21031])
+def test_a_log_of_the_whole_state_keeps_its_route(seed):
+    """Held inputs that look smooth, and steps whose clean response is not quite the plant's."""
+    case = campaign.draw(seed)
+    assert jd.learn(case.log, case.tau, 1, case.R).report.route == "state"
+
+
+def test_one_noisy_column_gets_no_sharp_gain_that_a_hidden_lag_would_upset():
+    plant = process([[(1, (45, 8), 13)]], load=0.05, noise=0.25, hold_time=150, R=1e-6)
+    for seed in range(6):
+        assert np.isfinite(excess(plant, jd.learn(logged(plant, seed, 1500), None, 1, plant.R)))
 
 
 def test_a_columns_error_is_half_that_of_decentralised_pi():

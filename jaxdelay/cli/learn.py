@@ -85,13 +85,14 @@ def _draw(path: Path, runs: list[Any], design: Any) -> None:
 
     from .. import plots
     from ..analysis.roots import roots
+    from ..data.readings import screened
     from ..linear.simulate import simulate
     from ..validation.replay import replay
     from .figures import figure
 
     law, plant = design.controller, design.controller.plant
     with figure(path, 2, 2) as (fit, kernels, spectrum, response):
-        plots.fit(*replay(plant, runs[0], bool(design.report.hold))[0], fit).set_title(
+        plots.fit(*replay(plant, screened(runs)[0][0], bool(design.report.hold))[0], fit).set_title(
             "The fitted model on the log"
         )
         plots.kernels(law, kernels).set_title("The learned kernels")

@@ -69,6 +69,9 @@ class Search:
             if fresh and not fit.model.is_plain:
                 rival = min(better(self._other_kinds(fit)), default=None)
             rival = rival or next(better(self._nearby(fit)), None)
+            # One more pole may be the first of an approximation to one more delay.
+            if fresh and rival and rival.model.order > fit.model.order and fit.unexplained:
+                rival = min([rival, *better(self.guesses.further_state_delays(fit))])
             rival = rival or min(better(self._larger(fit, fresh)), default=None)
             rival = rival or next(better(neighbours.unconnected(fit, self.problem)), None)
             if rival is None and since - fit.criterion < 3 * self.problem.price:

@@ -9,6 +9,7 @@ import numpy as np
 import scipy.linalg
 from jaxtyping import Array, Float
 
+from ..data.readings import BadReadings
 from ..linear.design import Report, in_words
 from ..linear.plant import DelaySystem
 from .methods import Problem, Solution
@@ -51,6 +52,7 @@ class LearnReport(Report):
     evidence: tuple[Judge, Model, Array, Array, Array] = eqx.field(repr=False)
     given: Array | np.ndarray = eqx.field(repr=False)
     settings: Settings = eqx.field(repr=False)
+    bad_readings: BadReadings = eqx.field(static=True, default=BadReadings())
 
     @property
     def route(self) -> str:
@@ -146,6 +148,7 @@ class LearnReport(Report):
                 "the log's columns are the whole state, so the controller is learned from them directly",
             ),
             ("method", f"{'Algorithm 1' if settings.method == 'paper' else 'paired windows'}, {steps}"),
+            *self.bad_readings.rows(),
             ("basis size", f"{int(report.basis_size)}, {source['basis_size']}"),
             ("input", f"{'held' if report.hold else 'continuous'} between samples, {source['hold']}"),
             ("input history", f"{'used' if report.delayed_input else 'not used'}, {source['delayed_input']}"),

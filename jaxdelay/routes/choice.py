@@ -110,9 +110,10 @@ class Route:
 
     def _decide(self) -> bool:
         # The regression takes seconds to compile, and is slow to search for a delay. So the likelihood goes
-        # first for one noisy column, which is seldom a whole state, and for several inputs of unknown delay.
+        # first for one noisy column, which is seldom a whole state, and for several inputs of several delays.
         run, alone = self.runs[0], self.alone
-        if alone or (self.request.longest is None and run.us.shape[1] > 1 and _is_noisy(run)):
+        several = self.request.longest is None or np.size(self.request.given) > 1
+        if alone or (several and run.us.shape[1] > 1 and _is_noisy(run)):
             with one_thread():
                 if _beyond_the_regression(self.identification, alone):
                     return False
@@ -201,11 +202,14 @@ def _refitted(regression: Regression, problem: Problem) -> tuple[Estimate | None
     hold, disturbed = bool(regression.survey.model.hold), bool(regression.survey.disturbed)
     model, fit = plants.as_model(regression.plant(), problem.log, hold, disturbed), None
     terms = frozenset(key for key in model.values if key.kind < Kind.SENSOR and key.kind != Kind.ENTRY)
+    explained = bool(regression.survey.misfit < 5 * _NEGLIGIBLE)
     for fixed in terms, frozenset[Parameter]():
         if (fit := estimate(dataclasses.replace(model, fixed=fixed), problem, tolerance=3)) is None:
             break
         # Feedback from other sensors tells of a disturbance before the log's columns show it.
         (p_value, share), model = whiteness(fit.likelihood, inputs=not disturbed), fit.model
-        if ((p_value > _LEVEL / model.p) | (share**0.5 * fit.likelihood.deviations < _NEGLIGIBLE)).all():
+        # A slow plant's errors over one sample are always small, so the derivatives must be explained too.
+        negligible = explained & (share**0.5 * fit.likelihood.deviations < _NEGLIGIBLE)
+        if ((p_value > _LEVEL / model.p) | negligible).all():
             return fit, True
     return fit, False

@@ -1,11 +1,13 @@
 """From a log to a plant."""
 
+import dataclasses
 import functools
 
 from jaxtyping import ArrayLike
 
 from .. import checks
 from ..compiled.staging import eagerly
+from ..data.readings import screened
 from ..data.resampling import as_runs
 from ..learning.models.survey import Survey
 from ..learning.regression_fit import regression_fit
@@ -46,7 +48,7 @@ def identify(
         throw: Whether a refusal raises. Otherwise it shows in `fit.result`.
     """
     checks.require_doubles("identify")
-    runs = as_runs(data)
+    runs, bad_readings = screened(as_runs(data))
     if method not in (None, "state", "outputs"):
         raise JaxdelayError(f"method must be state or outputs, but is {method!r}.")
     request = Request.of(runs[0].xs.shape[1], tau, max_tau, order, delayed_input, setpoint, open_loop)
@@ -65,4 +67,5 @@ def identify(
     else:
         with one_thread():
             fit = route.identification.fit(runs)
+    fit = dataclasses.replace(fit, bad_readings=bad_readings)
     return fit.result.raise_if_failed(fit) if throw else fit

@@ -9,6 +9,7 @@ from jaxtyping import ArrayLike
 
 from .. import checks
 from ..compiled.staging import eagerly
+from ..data.readings import BadReadings, screened
 from ..data.resampling import as_runs
 from ..design.lqg import lqg
 from ..design.lqr import lqr
@@ -80,7 +81,7 @@ def learn(
         throw: Whether a refusal raises. Otherwise it shows in `design.result`.
     """
     checks.require_doubles("learn")
-    runs = as_runs(data)
+    runs, bad_readings = screened(as_runs(data))
     if method not in (None, *METHODS, "outputs"):
         raise JaxdelayError(f"method must be one of {', '.join(METHODS)}, outputs, but is {method!r}.")
     if not runs[0].us.shape[1]:
@@ -128,7 +129,17 @@ def learn(
     if not route.whole_state or _needs_caution(route, design):
         with one_thread():
             design = _from_outputs(route, _Goal(Q, R, integral_weight, integral, basis_size))
+    design = _reporting(design, bad_readings) if any(bad_readings) else design
     return design.result.raise_if_failed(design) if throw else design
+
+
+def _reporting(design: Design, bad_readings: BadReadings) -> Design:
+    report: Any = design.report
+    if isinstance(report, OutputsReport):
+        report = dataclasses.replace(report, fit=dataclasses.replace(report.fit, bad_readings=bad_readings))
+    else:
+        report = dataclasses.replace(report, bad_readings=bad_readings)
+    return dataclasses.replace(design, report=report)
 
 
 def _needs_caution(route: Route, design: Design) -> bool:
@@ -136,7 +147,7 @@ def _needs_caution(route: Route, design: Design) -> bool:
     if not route.open or route.runs[0].xs.shape[1] > 1 or is_traced(design):
         return False
     if not design.result.ok:
-        return int(design.result.code) in _TOO_WEAK
+        return int(design.result.code) in _TOO_WEAK or (route.alone and not route.identification.status)
     # Under feedback from outside the log, a gentler controller is no safer.
     if not route.alone or (found := route.identification).status or found.problem.unseen_feedback:
         return False

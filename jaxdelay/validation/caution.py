@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from jaxtyping import Array
 
+from ..data.readings import BadReadings
 from ..linear.design import Design, Report
 from ..results import JaxdelayError
 from .fit import Fit
@@ -96,6 +97,10 @@ class OutputsReport(Report):
     @property
     def misfit(self) -> Array:
         return self.fit.misfit
+
+    @property
+    def bad_readings(self) -> BadReadings:
+        return self.fit.bad_readings
 
     @property
     def delayed_input(self) -> bool:

@@ -8,6 +8,7 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
 from .. import checks
+from ..data.readings import BadReadings
 from ..design.assumptions import spectrum
 from ..linear.design import Report, in_words
 from ..linear.plant import DelaySystem
@@ -96,6 +97,7 @@ class Fit(Report):
     runs: list[Trajectory] = eqx.field(repr=False)
     elements: tuple[Element, ...] = ()
     route: str = eqx.field(static=True, default="state")
+    bad_readings: BadReadings = eqx.field(static=True, default=BadReadings())
 
     @property
     def report(self) -> "Fit":
@@ -149,6 +151,7 @@ class Fit(Report):
             point += f", loads = {in_words(plant.load_op)}" if plant.loads else ""
             disturbance, residual = _disturbance(plant, self), "the outputs' spread, one sample ahead"
         rows += [
+            *self.bad_readings.rows(),
             ("operating point", point),
             ("input", "held between samples" if self.hold else "continuous between samples"),
             ("disturbance", disturbance),

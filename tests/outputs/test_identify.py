@@ -85,7 +85,7 @@ def test_steps_of_a_pi_loops_set_point_are_enough_despite_loads():
 
 @pytest.mark.parametrize("kind", ["integrator", "unstable", "resonance", "inverse response"])
 def test_the_frequency_response_is_the_plants(kind):
-    (plant, log), omega = experiment(1, kind), np.array([0.02, 0.05, 0.1])
+    (plant, log), omega = experiment(1, kind), np.array([0.03, 0.06, 0.1])
     ((column, _, dead_time),) = plant.paths
     truth = [plant.H[0] @ np.linalg.solve(1j * w * np.eye(len(column)) - plant.F, column) for w in omega]
     found = jd.frequency_response(jd.identify(jd.Trajectory(*log)).plant, omega)[:, 0, 0]

@@ -63,8 +63,8 @@ def _screened(run: Trajectory) -> tuple[Trajectory, BadReadings]:
         kept = np.delete(np.arange(len(run.ts)), np.concatenate([*lost, np.zeros(0, int)]))
         if len(kept) < len(run.ts) / 4:
             raise JaxdelayError(
-                f"Only {len(kept):,} of a run's {len(run.ts):,} rows are usable: in the others a sensor "
-                "is stuck or clipped, or has a value such as -999. Check the sensor, or probe within its range."
+                f"Only {len(kept):,} of a run's {len(run.ts):,} rows are usable: in the others a sensor is "
+                "stuck or clipped, or has a value such as -999. Check the sensor, or probe within its range."
             )
         tables = {name: getattr(run, name) for name in ("ts", "xs", "us", "loads", "outputs")} | mended
         run = run.filled(**{name: table[kept] for name, table in tables.items() if table is not None})

@@ -177,13 +177,20 @@ class _Goal(NamedTuple):
         return lqr(plant, self.Q, effort * self.R, throw=False, **options)
 
     def judged(self, found: Identification, plant: DelaySystem, filtered: bool) -> tuple[Design, Caution]:
-        """The whole state needs no filter, unless it has a slow disturbance or a load."""
+        """The whole state needs no filter, unless it has a slow disturbance or a load.
+
+        But a law without one acts at every frequency, where a hidden resonance may be. So it must have twice
+        the usual margin.
+        """
         if found.fitted is None or found.status:
             return self.design(plant, True), Caution()
-        fit = found.fitted.estimate
-        filtered = filtered or plant.C is not None or bool(plant.loads or fit.model.of(Kind.RATE))
-        design = functools.partial(self.design, plant, filtered)
-        return safest_best(design, found.witness, float(found.log.dt), np.asarray(self.Q), np.asarray(self.R))
+        weights = np.asarray(self.Q), np.asarray(self.R)
+        best = functools.partial(safest_best, witness=found.witness, dt=float(found.log.dt), weights=weights)
+        if not (filtered or plant.C is not None or plant.loads or found.fitted.estimate.model.of(Kind.RATE)):
+            design, caution = best(functools.partial(self.design, plant, False), rungs=0)
+            if caution.margin >= 2 * STANDARD_ERRORS:
+                return design, caution
+        return best(functools.partial(self.design, plant, True))
 
 
 def _from_outputs(route: Route, goal: _Goal) -> Design:

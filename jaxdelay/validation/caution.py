@@ -35,9 +35,14 @@ class Caution(NamedTuple):
 
 
 def safest_best(
-    design: Callable[[float, float], Design], witness: Witness, dt: float, Q: np.ndarray, R: np.ndarray
+    design: Callable[[float, float], Design],
+    witness: Witness,
+    dt: float,
+    weights: tuple[np.ndarray, np.ndarray],
+    rungs: int = _RUNGS,
 ) -> tuple[Design, Caution]:
     """`design` takes the factors on R and on the noise. Its controller is judged as it runs every `dt`."""
+    Q, R = weights
 
     def tried(effort: float, noise: float) -> tuple[Design, Verdict]:
         one, nothing = design(effort, noise), Verdict(0.0, np.pi / dt, 0 * Q, 0 * R)
@@ -54,12 +59,12 @@ def safest_best(
     optimal, first = tried(1.0, 1.0)
     caution = Caution(margin=first.margin, optimum_margin=first.margin, frequency=first.frequency)
     # If the plant may be unstable without the model's knowing, a gentler controller is no safer.
-    if first.safe or not optimal.result.ok or witness.unseen_feedback:
+    if first.safe or not rungs or not optimal.result.ok or witness.unseen_feedback:
         return optimal, caution
     assert optimal.controller.plant and optimal.controller.plant.disturbance
     sensors = optimal.controller.plant.disturbance.V / witness.tick
-    found, rungs = [], _RUNGS
-    for powers in [(1, 1), (1, 0), (0, 1)] if optimal.controller.observer is not None else [(1, 0)]:
+    found = []
+    for powers in [(1, 1), (1, 0), (0, 1)]:
         for rung in range(1, rungs + 1):
             effort, noise = _RUNG ** (rung * np.array(powers))
             one, verdict = tried(effort, noise)

@@ -9,6 +9,7 @@ from .estimation import Budget, Estimate, Problem, estimate
 from .guesses import Guesses
 from .model import Kind, Model
 from .neighbours import Proposal, Proposals
+from .resonances import resonant
 
 _MOST_CHANGES = 60
 # A larger model must have positive evidence for it, in the sense of Kass and Raftery, who put that at 2 to 6.
@@ -73,6 +74,7 @@ class Search:
             if fresh and rival and rival.model.order > fit.model.order and fit.unexplained:
                 rival = min([rival, *better(self.guesses.further_state_delays(fit))])
             rival = rival or min(better(self._larger(fit, fresh)), default=None)
+            rival = rival or next(better(resonant(fit, self.problem)), None)
             rival = rival or next(better(neighbours.unconnected(fit, self.problem)), None)
             if rival is None and since - fit.criterion < 3 * self.problem.price:
                 break

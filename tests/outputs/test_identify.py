@@ -124,6 +124,14 @@ def test_what_is_not_the_plant_leaves_it_alone(kind):
     assert_allclose(numbers(element), [0.8, 15, 50, 5], rtol=0.03)
 
 
+def test_an_actuator_that_rings_at_the_level_of_the_noise_is_found():
+    rng = np.random.default_rng(0)
+    u = steps(rng, 1500, 60)
+    y = response([1.44], np.polymul([50, 1], [1, 0.08, 1.44]), 15, u, 1.0)
+    (element,) = jd.identify(jd.Trajectory(np.arange(1500), rng.normal(y, 0.015), u)).elements
+    assert_allclose(element.frequencies, [1.2], rtol=0.03)
+
+
 def test_a_clean_chirp_gives_the_dead_time():
     fine = np.arange(30_001) / 1000
     y = scipy.signal.lsim(([1], [1, 0.5, 1]), np.sin(0.1 * np.maximum(fine - 2, 0) ** 2), fine)[1]

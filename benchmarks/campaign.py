@@ -1,11 +1,11 @@
 """Seeded random plants, with good and with faulty simulated logs, judged on the true plant.
 
-python -m benchmarks.campaign [PLANTS]
+python -m benchmarks.campaign [--plants 1000] [--first 0] [--routes paired default]
 """
 
+import argparse
 import contextlib
 import itertools
-import sys
 from typing import NamedTuple
 
 import jax
@@ -85,12 +85,17 @@ def default(case):
     return jd.learn(case.log, case.tau, 1, case.R).controller
 
 
+def paired(case):
+    return jd.learn(case.log, case.tau, 1, case.R, method="paired").controller
+
+
 def paper(case):
     return jd.learn(case.log, case.tau, 1, case.R, method="paper").controller
 
 
 def identify_then_lqr(case):
-    fit = jd.identify(case.log, **{"max_tau" if case.kind == "upper bound on tau" else "tau": case.tau})
+    delay = {"max_tau" if case.kind == "upper bound on tau" else "tau": case.tau}
+    fit = jd.identify(case.log, method="state", **delay)
     return jd.lqr(fit.plant, 1, case.R, basis_size=10).controller
 
 
@@ -119,9 +124,17 @@ def summary(excess):
     )
 
 
-def main(plants=1000):
-    routes, rows = (default, identify_then_lqr, paper, ignoring_the_delay), []
-    for _, group in itertools.groupby(sorted(range(plants), key=_shape), _shape):
+def main():
+    known = {
+        route.__name__: route for route in (paired, identify_then_lqr, paper, ignoring_the_delay, default)
+    }
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--plants", type=int, default=1000)
+    parser.add_argument("--first", type=int, default=0, help="the first seed")
+    parser.add_argument("--routes", nargs="+", choices=known, default=[*known][:-1])
+    args, rows = parser.parse_args(), []
+    routes, seeds = [known[name] for name in args.routes], range(args.first, args.first + args.plants)
+    for _, group in itertools.groupby(sorted(seeds, key=_shape), _shape):
         jax.clear_caches()  # the programs of one shape are of no use to the next
         for seed in tqdm(list(group), mininterval=30):
             case = draw(seed)
@@ -139,4 +152,4 @@ def main(plants=1000):
 
 
 if __name__ == "__main__":
-    main(*map(int, sys.argv[1:]))
+    main()

@@ -84,7 +84,7 @@ def _as_given(search: Search, fit: Estimate) -> Estimate | None:
         held = search.descend(held, fresh=False)
         # Delays that no term takes were a bound, and no reason to drop those that the log shows.
         near = held.model.longest_delay > 0 and held.likelihood.variance < 1.1 * fit.likelihood.variance
-        fit = held if near or held < fit else fit
+        fit = held if near else fit
     return fit if problem.order is None else search.resized(fit, problem.order)
 
 

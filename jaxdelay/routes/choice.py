@@ -12,8 +12,8 @@ import jax
 import numpy as np
 
 from ..identification import plants
-from ..identification.estimation import Estimate, Problem, estimate
-from ..identification.model import Kind, Parameter
+from ..identification.estimation import Estimate, Problem, estimate, likelihood_of
+from ..identification.model import Kind, Model, Parameter
 from ..identification.residuals import whiteness
 from ..learning.integrals import Integrals
 from ..learning.models.plants import as_plant, operating_point, unscaled
@@ -137,7 +137,10 @@ class Route:
         if found.samples.factor > 1 and found.log.hold is None and found.samples.held[0] != hold:
             self.identification = found = Identification(found.log._replace(hold=hold), found.request)
         problem = found.problem._replace(log=found.samples.liveliest(_TESTED_SAMPLES))
-        own, white = _refitted(regression, problem)
+        guess = plants.as_model(regression.plant(), problem.log, hold, bool(regression.survey.disturbed))
+        if not alone and _white_as_it_is(guess, problem):
+            return True
+        own, white = _refitted(guess, regression.survey, problem)
         if own is None or regression.code or (white and not alone):
             return white
         # Instruments stand a disturbance that unseen feedback passes on, and the likelihood does not.
@@ -151,6 +154,8 @@ class Route:
         model = found.fitted.estimate.model
         if found.status:
             return white or instrumented or (model.whole_state and found.status == LearnStatus.ONE_SINUSOID)
+        if _misses_the_start(guess, found.fitted.estimate, found.problem):
+            return False
         rates = [model.values[key] for key in model.of(Kind.RATE)]
         if white and not (rates and own.likelihood.deviations.max() > 2 * _NEGLIGIBLE):
             return True
@@ -183,7 +188,7 @@ def _beyond_the_regression(found: Identification, alone: bool) -> bool:
     ):
         return False
     if found.fitted is None or found.status:
-        return bool(found.unusable)
+        return found.unusable == LearnStatus.CONSTANT_INPUT
     fit = found.fitted.estimate
     model, step = fit.model, found.samples.step
     if len(model.of(Kind.DELAY)) > 1 and not model.state_delays and not fit.unexplained:
@@ -194,16 +199,33 @@ def _beyond_the_regression(found: Identification, alone: bool) -> bool:
     return alone and (model.imitates or model.relative_degree(1 / step) > 1)
 
 
-def _refitted(regression: Regression, problem: Problem) -> tuple[Estimate | None, bool]:
+def _white_as_it_is(model: Model, problem: Problem) -> bool:
+    """Most logs of the whole state need no fit to show it."""
+    likelihood = likelihood_of(dataclasses.replace(model, fixed=frozenset(model.values)), problem.log)
+    return likelihood is not None and bool((whiteness(likelihood).p_value > _LEVEL / model.p).all())
+
+
+def _terms(model: Model) -> frozenset[Parameter]:
+    """The plant's own parameters, without the noises'."""
+    return frozenset(key for key in model.values if key.kind < Kind.SENSOR and key.kind != Kind.ENTRY)
+
+
+def _misses_the_start(model: Model, best: Estimate, problem: Problem) -> bool:
+    """The regression leaves out each run's first delay, which in a step test from rest holds the answer."""
+    if best.model.skip is not None:
+        return False
+    at_rest = dataclasses.replace(model, skip=None, fixed=_terms(model))
+    own = estimate(at_rest, problem._replace(log=best.likelihood.log), tolerance=3)
+    return own is not None and best.likelihood.variance < _REPLAYS_BETTER * own.likelihood.variance
+
+
+def _refitted(model: Model, survey: Survey, problem: Problem) -> tuple[Estimate | None, bool]:
     """The regression's plant with the noise that suits it, and whether its errors are white.
 
     If they are not, its terms are fitted afresh, since the regression is less efficient than the likelihood.
     """
-    hold, disturbed = bool(regression.survey.model.hold), bool(regression.survey.disturbed)
-    model, fit = plants.as_model(regression.plant(), problem.log, hold, disturbed), None
-    terms = frozenset(key for key in model.values if key.kind < Kind.SENSOR and key.kind != Kind.ENTRY)
-    explained = bool(regression.survey.misfit < 5 * _NEGLIGIBLE)
-    for fixed in terms, frozenset[Parameter]():
+    disturbed, explained, fit = bool(survey.disturbed), bool(survey.misfit < 5 * _NEGLIGIBLE), None
+    for fixed in _terms(model), frozenset[Parameter]():
         if (fit := estimate(dataclasses.replace(model, fixed=fixed), problem, tolerance=3)) is None:
             break
         # Feedback from other sensors tells of a disturbance before the log's columns show it.

@@ -148,12 +148,14 @@ def _needs_caution(route: Route, design: Design) -> bool:
         return False
     if not design.result.ok:
         return int(design.result.code) in _TOO_WEAK or (route.alone and not route.identification.status)
-    # Under feedback from outside the log, a gentler controller is no safer.
-    if not route.alone or (found := route.identification).status or found.problem.unseen_feedback:
+    if not route.alone or (found := route.identification).status:
         return False
     with one_thread():
         law = design.controller.sample(float(found.log.dt))
-        return not (law.is_stable(found.fit([]).plant) and found.witness.judge(law).safe)
+        if not law.is_stable(found.fit([]).plant):
+            return True
+        # Under feedback from outside the log, a gentler controller is no safer.
+        return not (found.problem.unseen_feedback or found.witness.judge(law).safe)
 
 
 class _Goal(NamedTuple):

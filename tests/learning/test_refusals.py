@@ -89,10 +89,9 @@ def test_large_cancelling_terms_do_not_beat_the_true_structure():
 
 def test_a_safe_controller_that_is_far_from_the_optimum_is_refused():
     with pytest.raises(jd.JaxdelayError, match="over twice the optimum"):
-        campaign.default(campaign.draw(5373))
+        campaign.paired(campaign.draw(5373))
 
 
 def test_extra_terms_that_hide_too_short_a_delay_are_not_trusted():
-    case = campaign.draw(9391)
     with pytest.raises(jd.JaxdelayError, match="too uncertain"):
-        jd.learn(case.log, case.tau, 1, case.R, method="paired")
+        campaign.paired(campaign.draw(9391))

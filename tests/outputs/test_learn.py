@@ -6,6 +6,7 @@ from numpy.testing import assert_allclose
 
 import jaxdelay as jd
 from benchmarks import campaign
+from benchmarks.logs import random_log
 from benchmarks.processes import BASIC, FURTHER, experiment
 from tests.learning.logs import CUTTING, cutting, noisy
 
@@ -42,10 +43,25 @@ def test_a_log_of_the_whole_state_keeps_its_route(seed):
     assert jd.learn(case.log, case.tau, 1, case.R).report.route == "state"
 
 
+def test_a_clean_coarse_log_of_one_state_keeps_its_route():
+    """Its sixth differences look like noise, and its input like a function of the state."""
+    assert jd.learn(random_log(1, 1, 0.2, 1000)[1], 1, 1, 1).report.route == "state"
+
+
 def test_one_noisy_column_gets_no_sharp_gain_that_a_hidden_lag_would_upset():
     plant = process([[(1, (45, 8), 13)]], load=0.05, noise=0.25, hold_time=150, R=1e-6)
     for seed in range(6):
         assert np.isfinite(excess(plant, jd.learn(logged(plant, seed, 1500), None, 1, plant.R)))
+
+
+@pytest.mark.parametrize("bound", [0.2, 0.5])
+def test_steps_and_ramps_from_the_second_row_show_a_motors_dead_time(bound):
+    ts, rng = np.arange(800) * 0.005, np.random.default_rng(0)
+    us = 7.0 * (ts > 0), -7.0 * (ts > 0), 0.25 * ts, -0.25 * ts
+    runs = [jd.Trajectory(ts, rng.normal(response([8], [0.044, 1], 0.1, u, 0.005), 0.1), u) for u in us]
+    law = jd.learn(runs, bound, 1, 1).controller.sample(0.005)
+    assert law.is_stable(jd.DelaySystem(-1 / 0.044, tau=0.1, Bd=8 / 0.044))
+    assert jd.identify(runs, max_tau=bound).plant.tau == pytest.approx(0.1, abs=0.003)
 
 
 def test_a_columns_error_is_half_that_of_decentralised_pi():

@@ -1,5 +1,6 @@
 """A sampled controller around a continuous plant: whether the loop is stable, and what it costs."""
 
+import contextlib
 from dataclasses import replace
 from typing import Any
 
@@ -106,13 +107,16 @@ def _decay_rate(law: SampledController, plant: DelaySystem) -> float:
 
 
 def _spectral_radius(apply: Any, size: int) -> float:
-    if size <= 200:
-        return np.abs(np.linalg.eigvals([apply(row) for row in np.eye(size)])).max()
-    operator = scipy.sparse.linalg.LinearOperator((size, size), apply, dtype=float)
-    start = np.random.default_rng(0).normal(size=size)
-    return np.abs(
-        scipy.sparse.linalg.eigs(operator, 2, v0=start, ncv=40, tol=1e-13, return_eigenvectors=False)
-    ).max()
+    if size > 200:
+        operator = scipy.sparse.linalg.LinearOperator((size, size), apply, dtype=float)
+        options: Any = {"v0": np.random.default_rng(0).normal(size=size), "ncv": 40, "tol": 1e-13}
+        # The second eigenvalue may lie among those at rounding level, where the iteration never ends.
+        with contextlib.suppress(scipy.sparse.linalg.ArpackNoConvergence):
+            found = scipy.sparse.linalg.eigs(
+                operator, 2, maxiter=size // 40, return_eigenvectors=False, **options
+            )
+            return np.abs(found).max()
+    return np.abs(np.linalg.eigvals([apply(np.eye(1, size, k)[0]) for k in range(size)])).max()
 
 
 def sampled_cost(

@@ -331,10 +331,10 @@ def about_the_origin(model: Model, problem: Problem) -> list[Model]:
     channels, origin = np.hstack([np.vstack(run) for run in log.runs]), -log.mean / log.scale
     if not ((channels.min(1) <= origin + 0.01) & (origin - 0.01 <= channels.max(1))).all():
         return []
-    return [
-        model.edited(origin=True, skip=skip)
-        for skip in dict.fromkeys([None, model.skip or unknown_past(model, problem)])
-    ]
+    # Averaging puts copies of a run's first row in front of it, which hides a step on that row.
+    stepped = log.factor > 1 and any(np.abs(run.u[:, 0] - origin[log.p :]).max() > 0.01 for run in log.runs)
+    skips = [model.skip or unknown_past(model, problem), *[None] * (not stepped)]
+    return [model.edited(origin=True, skip=skip) for skip in skips[::-1]]
 
 
 def unknown_past(model: Model, problem: Problem) -> int:

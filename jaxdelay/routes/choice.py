@@ -33,6 +33,8 @@ _LEVEL = 1e-3
 _NEGLIGIBLE = 2e-3
 # A model predicts, or replays, much better than another if its errors' variance is smaller by these factors.
 _PREDICTS_BETTER, _REPLAYS_BETTER = 0.99, 0.5
+# The least factor that the approximation of a state delay could account for.
+_LINE = 0.9
 _TESTED_SAMPLES = 2**13
 # The band in which the outputs move, as a multiple of their typical rate.
 _BAND = 4
@@ -129,12 +131,12 @@ class Route:
         # Only a log that is too weak for a model of the whole state is too weak for any other.
         if regression.code and (alone or regression.code != LearnStatus.UNCERTAIN):
             return False
-        # Terms beyond those of one delay can imitate a hidden lag.
-        if alone and not regression.survey.model.plain and not found.status:
+        # The regression's terms beyond those of one delay are idle if the likelihood does without them.
+        if alone and not regression.survey.model.plain and not found.status and found.fit([]).order == 1:
             return False
-        # Averaging commits a log to one reading of its inputs, and the regression has tried both.
+        # Averaging commits a log to one reading of its inputs, and one that looks smooth may have been held.
         hold = bool(regression.survey.model.hold)
-        if found.samples.factor > 1 and found.log.hold is None and found.samples.held[0] != hold:
+        if found.samples.factor > 1 and found.log.hold is None and hold and not found.samples.held[0]:
             self.identification = found = Identification(found.log._replace(hold=hold), found.request)
         problem = found.problem._replace(log=found.samples.liveliest(_TESTED_SAMPLES))
         guess = plants.as_model(regression.plant(), problem.log, hold, bool(regression.survey.disturbed))
@@ -151,7 +153,11 @@ class Route:
         found.start = dataclasses.replace(own.model, fixed=frozenset())
         if found.fitted is None:
             return white or instrumented
-        model = found.fitted.estimate.model
+        model, variance = found.fitted.estimate.model, found.fitted.estimate.likelihood.variance
+        # The likelihood's delay line is itself off by some percent, for states that bend at every sample.
+        approximate = guess.state_delays and regression.survey.misfit < _NEGLIGIBLE and not white
+        if approximate and variance > _LINE * own.likelihood.variance:
+            return True
         if found.status:
             return white or instrumented or (model.whole_state and found.status == LearnStatus.ONE_SINUSOID)
         if _misses_the_start(guess, found.fitted.estimate, found.problem):
@@ -194,7 +200,7 @@ def _beyond_the_regression(found: Identification, alone: bool) -> bool:
     if len(model.of(Kind.DELAY)) > 1 and not model.state_delays and not fit.unexplained:
         return True
     # Without a dead time, zeros and fast poles may be imitating a state delay.
-    if model.state_delays or model.longest_delay < max(2 * step, 1 / _BAND**2):
+    if model.state_delays or model.longest_delay < (1 / _BAND**2 if model.imitates else 2 * step):
         return alone and model.relative_degree(min(1 / step, _BAND)) > 1
     return alone and (model.imitates or model.relative_degree(1 / step) > 1)
 
@@ -214,7 +220,7 @@ def _misses_the_start(model: Model, best: Estimate, problem: Problem) -> bool:
     """The regression leaves out each run's first delay, which in a step test from rest holds the answer."""
     if best.model.skip is not None:
         return False
-    at_rest = dataclasses.replace(model, skip=None, fixed=_terms(model))
+    at_rest = dataclasses.replace(model, skip=None, origin=best.model.origin, fixed=_terms(model))
     own = estimate(at_rest, problem._replace(log=best.likelihood.log), tolerance=3)
     return own is not None and best.likelihood.variance < _REPLAYS_BETTER * own.likelihood.variance
 

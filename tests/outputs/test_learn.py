@@ -31,8 +31,8 @@ def test_the_report_says_which_route_the_log_took():
 
 @pytest.mark.parametrize(("tau", "R"), [(60, 1e-3), (20, 1e-4), (None, 1e-2)])
 def test_cheap_control_of_a_heat_exchanger_is_stable(tau, R):
-    plant = process([[(0.8, (50, 15), 5)]], hold_time=200, load=0.02, noise=0.02, R=R)
-    design = jd.learn(logged(plant, law=pi(2.5, 50), set_point=True), tau, 1, R, integral=[0])
+    plant = process([[(0.8, (50, 15), 5)]], hold_time=900, load=1e-4, noise=0.05, R=R)
+    design = jd.learn(logged(plant, samples=7200, law=pi(2.5, 50), set_point=True), tau, 1, R, integral=[0])
     assert np.isfinite(excess(plant, design))
 
 

@@ -35,8 +35,10 @@ def cutting(method):
     }
 
 
-def default(n, m, dt, samples, interfaces=(), jitter=0.0):
+def default(n, m, dt, samples, interfaces=(), jitter=0.0, noise=0.0):
     plant, log = logs.random_log(n, m, dt, samples)
+    if noise:
+        log = dataclasses.replace(log, xs=np.random.default_rng(0).normal(log.xs, noise * log.xs.std(0)))
     data = dataclasses.replace(log, ts=log.ts + jitter * dt * np.sin(np.arange(samples))) if jitter else log
 
     def gain(xs):
@@ -133,6 +135,9 @@ CASES = [
     sized("learn", default, 2, 1, 1e-4, 600_000),
     sized("learn", default, 8, 3, 0.01, 6000, EVERY),
     sized("learn", default, 20, 5, 0.01, 6000),
+    sized("learn", default, 1, 1, 0.02, 3000, note=", 1% noise", noise=0.01),
+    sized("learn", default, 2, 1, 0.005, 10**4, note=", 1% noise", noise=0.01),
+    sized("learn", default, 8, 3, 0.01, 6000, note=", 1% noise", noise=0.01),
     Case("learn", "2 × 1, 123,456 samples, after a log of 6,000", another_length),
     Case("learn", "a file of 20,000 rows", lambda: from_a_file("learn", "--tau", 1, "--out", "law.json")),
     Case("integrals", "3 × 2, 6,000 samples", lambda: halves("integrals")),

@@ -16,5 +16,8 @@ def past_means(
     """Each signal's mean over each bin of lags, which may be negative. Beyond its run it is constant."""
     samples, longest = signals.shape[1], edges[-1]
     sums = np.pad(signals, ((0, 0), (longest, max(-edges[0], 0))), "edge").cumsum(1)
-    shifted = np.stack([sums[:, longest - lag :][:, :samples] for lag in edges])
-    return ((shifted[:-1] - shifted[1:]) / np.diff(edges)[:, None, None]).reshape(-1, samples)
+    means = np.empty((len(edges) - 1, *signals.shape))
+    for mean, near, far in zip(means, edges, edges[1:], strict=False):
+        np.subtract(sums[:, longest - near :][:, :samples], sums[:, longest - far :][:, :samples], out=mean)
+        mean /= far - near
+    return means.reshape(-1, samples)

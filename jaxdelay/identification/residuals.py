@@ -21,8 +21,8 @@ class Whiteness(NamedTuple):
 
     @property
     def rejected(self) -> Bool[np.ndarray, " p"]:
-        """At the level of 1% for all outputs together."""
-        return self.p_value < 0.01 / len(self.p_value)
+        """At the level of 1% for all outputs together, and by more than a very long log always is."""
+        return (self.p_value < 0.01 / len(self.p_value)) & (self.share > 0.003)
 
 
 def whiteness(likelihood: Likelihood, inputs: bool = True, ahead: bool = False) -> Whiteness:
@@ -30,13 +30,16 @@ def whiteness(likelihood: Likelihood, inputs: bool = True, ahead: bool = False) 
     log, count = likelihood.log, likelihood.count // likelihood.log.p
     edges = lag_edges(round(log.duration / log.step / 12), 4)
     edges = edges[: max(count // (4 * (log.p + log.m)), 2)]
-    grams = []
+    # An averaged input overlaps the next output's block, whose noise feedback may have passed on to it.
+    grams, overlap = [], log.factor > 1
     for run, errors in likelihood.errors():
         own = past_means(errors[: log.p * (not ahead)], edges)
-        others = past_means(run.u[: log.m * inputs], 2 - edges[::-1] if ahead else edges)
-        rows = np.vstack([own, others[:, -errors.shape[1] :], errors])
-        rows -= rows.mean(1, keepdims=True)
-        grams.append(rows @ rows.T)
+        others = past_means(run.u[: log.m * inputs], 2 - edges[::-1] if ahead else edges + overlap)
+        # The rows are many times the size of the log, so they are not copied into one table.
+        parts = own, others[:, -errors.shape[1] :], errors
+        sums = np.concatenate([part.sum(1) for part in parts])
+        products = np.block([[one @ other.T for other in parts] for one in parts])
+        grams.append(products - np.outer(sums, sums) / errors.shape[1])
     gram = np.sum(grams, 0)
     k = len(gram) - log.p
     past, cross = gram[:k, :k] + np.diag(1e-10 * gram.diagonal()[:k] + 1e-30), gram[:k, k:]

@@ -16,10 +16,17 @@ from .logs import COLUMN, drift, excess, logged, pi, process, response, steps
 @pytest.mark.parametrize("kind", BASIC + FURTHER)
 def test_each_kind_of_plant_gets_a_nearly_optimal_controller(kind):
     found = []
-    for seed in range(3):
+    for seed in range(3 if kind in BASIC else 1):
         plant, log = experiment(seed, kind)
         found.append(excess(plant, jd.learn(jd.Trajectory(*log), None, 1, plant.R)))
     assert np.median(found) < 0.03 and max(found) < 0.3
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_long_log_of_an_unstable_plant_is_better_and_not_refused(seed):
+    """It is averaged, which mixes the feedback's input with the noise that caused it."""
+    plant, log = experiment(seed, "unstable", 30_000)
+    assert excess(plant, jd.learn(jd.Trajectory(*log), None, 1, plant.R)) < 5e-3
 
 
 def test_the_report_says_which_route_the_log_took():

@@ -43,16 +43,17 @@ def autoregression(y, u, longest=40):
     return Innovations(np.eye(len(K), k=p) + K @ C, B, C, K, covariance(columns))
 
 
-def parsim_k(y, u, order):
-    """SIPPY's subspace method for logs under feedback, with its default horizons."""
+def parsim_k(y, u, order, horizon=20):
+    """SIPPY's subspace method for logs under feedback. Its default horizon is 20 samples."""
     from sippy_unipi import system_identification
 
     with contextlib.redirect_stdout(io.StringIO()):
-        return system_identification(y.T, u.T, "PARSIM-K", SS_fixed_order=order)
+        return system_identification(y.T, u.T, "PARSIM-K", SS_fixed_order=order, SS_f=horizon, SS_p=horizon)
 
 
 def subspace(y, u, order):
-    model = parsim_k(y, u, order)
+    """With a horizon beyond the longest dead time."""
+    model = parsim_k(y, u, order, horizon=40)
     A, B, C, K = map(np.asarray, (model.A, model.B, model.C, model.K))
     x, errors = np.zeros(len(A)), np.empty_like(y)
     for k in range(len(y)):

@@ -1,6 +1,6 @@
 """Controllers from simulated logs of outputs, judged on the true plant, beside other methods.
 
-python -m benchmarks.outputs [--plants 100] [--further 30] [--subspace 10] [--first 100000]
+python -m benchmarks.outputs [--plants 100] [--further 30] [--subspace 4] [--first 110000]
 """
 
 import argparse
@@ -20,7 +20,7 @@ from .campaign import summary
 from .measure import machine
 from .processes import BASIC, FURTHER, experiment
 
-ORDERS = 2, 3, 4, 6, 8, 12, 16
+ORDERS = 4, 8, 12, 16, 24, 32
 
 
 def learn(plant, log):
@@ -51,16 +51,15 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--plants", type=int, default=100, help="of each basic kind")
     parser.add_argument("--further", type=int, default=30, help="plants of each further kind")
-    parser.add_argument("--subspace", type=int, default=10, help="how many of each kind SIPPY fits too")
-    parser.add_argument("--first", type=int, default=100_000, help="the first seed")
+    parser.add_argument("--subspace", type=int, default=4, help="how many of each basic kind SIPPY fits too")
+    parser.add_argument("--first", type=int, default=110_000, help="the first seed")
     parser.add_argument("--out", help="a CSV file for each log's figures")
     args, rows = parser.parse_args(), []
     threadpool_limits(1, "blas")
     cases = [*itertools.product(BASIC, range(args.plants)), *itertools.product(FURTHER, range(args.further))]
     for seed, (kind, k) in enumerate(tqdm(cases, mininterval=30), args.first):
         plant, log = experiment(seed, kind)
-        # SIPPY needs memory for the square of the samples.
-        shared = k < args.subspace and len(log[0]) < 10_000
+        shared = k < args.subspace and kind in BASIC
         for route in learn, autoregression, *[subspace] * shared:
             start = time.perf_counter()
             rows.append((seed, kind, shared, route.__name__, route(plant, log), time.perf_counter() - start))
@@ -74,7 +73,7 @@ def main():
         basic[basic.shared].assign(kind="those that SIPPY fitted"),
     ]
     figures = pd.concat(groups).groupby(["kind", "route"], sort=False).excess.apply(summary).unstack()
-    print(machine(), figures.to_string(float_format="{:.2g}".format), sep="\n")
+    print(machine(), figures.to_string(float_format="{:.3g}".format), sep="\n")
 
 
 if __name__ == "__main__":

@@ -89,7 +89,9 @@ class Process:
             return np.inf
         push, y = np.eye(len(A), len(self.A)) @ self.push, self.C @ np.eye(len(self.A), len(A))
         X = scipy.linalg.solve_discrete_lyapunov(A, push @ push.T + B @ self.V @ B.T)
-        return np.trace(y @ X @ y.T) + self.R * np.trace(C @ X @ C.T + D @ self.V @ D.T)
+        cost = np.trace(y @ X @ y.T) + self.R * np.trace(C @ X @ C.T + D @ self.V @ D.T)
+        # A loop that is stable only by rounding can come out negative.
+        return cost if cost > 0 else np.inf
 
     @functools.cached_property
     def least_cost(self):

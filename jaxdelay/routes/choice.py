@@ -160,6 +160,11 @@ class Route:
             return True
         if found.status:
             return white or instrumented or (model.whole_state and found.status == LearnStatus.ONE_SINUSOID)
+        # The likelihood may take a real plant's slow response for drift, which a replay of the log shows.
+        if found.open_loop and self._replayed(regression.plant()) < _REPLAYS_BETTER * self._replayed(
+            found.fit([]).plant
+        ):
+            return True
         if _misses_the_start(guess, found.fitted.estimate, found.problem):
             return False
         rates = [model.values[key] for key in model.of(Kind.RATE)]
@@ -167,11 +172,6 @@ class Route:
             return True
         # A disturbance that is faster than the plant is as good as white.
         if instrumented and model.whole_state and min(rates, default=1) > 0:
-            return True
-        # The likelihood may take a real plant's slow response for drift, which a replay of the log shows.
-        if found.open_loop and self._replayed(regression.plant()) < _REPLAYS_BETTER * self._replayed(
-            found.fit([]).plant
-        ):
             return True
         rival = estimate(model.edited(origin=False, skip=own.model.skip), problem, tolerance=3)
         return rival is None or rival.likelihood.variance > _PREDICTS_BETTER * own.likelihood.variance

@@ -59,7 +59,7 @@ def safest_best(
     optimal, first = tried(1.0, 1.0)
     caution = Caution(margin=first.margin, optimum_margin=first.margin, frequency=first.frequency)
     # If the plant may be unstable without the model's knowing, a gentler controller is no safer.
-    if first.safe or not rungs or not optimal.result.ok or witness.unseen_feedback:
+    if first.safe or not rungs or not optimal.result.ok or witness.may_hide_a_mode:
         return optimal, caution
     assert optimal.controller.plant and optimal.controller.plant.disturbance
     sensors = optimal.controller.plant.disturbance.V / witness.tick

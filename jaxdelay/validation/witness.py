@@ -36,15 +36,21 @@ class Verdict(NamedTuple):
 
 
 class Witness:
-    """With `unseen_feedback`, the plant may have an unstable mode that the model lacks."""
+    """The evidence of one log.
+
+    Attributes:
+        may_hide_a_mode: Whether feedback may have held down an unstable mode that the model lacks: it came
+            from outside the log, or the model leaves errors that are not white.
+    """
 
     def __init__(self, fit: Estimate, problem: Problem, open_loop: bool):
-        likelihood, self.unseen_feedback = fit.likelihood, problem.unseen_feedback
+        likelihood = fit.likelihood
+        self.may_hide_a_mode = problem.unseen_feedback or (not open_loop and bool(fit.unexplained))
         self.log = log = likelihood.log
         samples, self.tick = round(log.duration / log.step), log.step * log.time_unit
         self.omega = omega = np.geomspace(0.1 / samples, np.pi, _FREQUENCIES)  # per sample
         # Such a mode shows as an error with a long memory.
-        memory = samples // 4 if self.unseen_feedback else min(samples // 12, round(4 / log.step))
+        memory = samples // 4 if problem.unseen_feedback else min(samples // 12, round(4 / log.step))
         self.relative = ErrorModel(likelihood, memory, omega)
         self.terms = TermErrors(fit, omega / self.tick, open_loop, problem.undelayed)
 

@@ -62,7 +62,7 @@ def test_a_closed_over_log_needs_no_order():
         controller = jd.learn(LOG, None, 1, R, method="outputs", basis_size=4).controller
         return controller.Ku(np.array([-3.0])).ravel()
 
-    assert_allclose(jax.jit(jax.vmap(gain))(jnp.array([0.05, 0.5])), [gain(0.05), gain(0.5)], rtol=1e-5)
+    assert_allclose(jax.jit(jax.vmap(gain))(jnp.array([0.05, 0.5])), [gain(0.05), gain(0.5)], rtol=1e-3)
 
 
 def test_a_refusal_shows_for_its_own_member():

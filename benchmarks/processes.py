@@ -100,19 +100,25 @@ class Process:
     def excess(self, law):
         return self.cost(Law(*map(np.atleast_2d, (law.A, law.B, law.C, law.D)))) / self.least_cost - 1
 
-    def log(self, rng, samples, law=None, *, set_point=False):
-        """(t, y, u) under random steps. They add to the output of `law`, or to its set point."""
+    def log(self, rng, samples, law=None, *, set_point=False, steps=None, actuator=None):
+        """(t, y, u) under `steps`, by default random. They add to the output of `law`, or to its set point.
+
+        `actuator` takes the logged command and its own last value to what acts on the plant.
+        """
         (p, n), m = self.C.shape, self.B.shape[1]
         law = law or Law(np.zeros((0, 0)), np.zeros((0, p)), np.zeros((m, 0)), np.zeros((m, p)))
         changes = np.cumsum(rng.random((samples, m)) < 1 / self.hold_time, axis=0)
-        steps = np.take_along_axis(rng.uniform(-1.5, 1.5, (samples + 1, m)), changes, 0)
+        if steps is None:
+            steps = np.take_along_axis(rng.uniform(-1.5, 1.5, (samples + 1, m)), changes, 0)
         noise, pushes = self.noise * rng.normal(size=(samples, p)), rng.normal(size=(samples, m))
         x, s, ys, us = np.zeros(n), np.zeros(len(law.A)), np.empty((samples, p)), np.empty((samples, m))
+        acting = np.zeros(m)
         for k in range(samples):
             ys[k] = self.C @ x + noise[k]
             seen = ys[k] - steps[k] if set_point else ys[k]
             us[k] = law.C @ s + law.D @ seen + (0 if set_point else steps[k])
-            x, s = self.A @ x + self.B @ us[k] + self.push @ pushes[k], law.A @ s + law.B @ seen
+            acting = us[k] if actuator is None else actuator(us[k], acting)
+            x, s = self.A @ x + self.B @ acting + self.push @ pushes[k], law.A @ s + law.B @ seen
         return np.arange(float(samples)), ys, us
 
 

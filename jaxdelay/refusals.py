@@ -1,9 +1,29 @@
-"""Why a log can be refused, and what to change in the experiment."""
+"""Why a log can be refused: each cause with its remedy, and each test with its level."""
 
-from .results import Status
+import enum
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+from . import checks
+from .results import Result, Status
+
+
+class Outcome(NamedTuple):
+    """Whether a log fails for one cause. Where a `Test` decides that, it has the figure and the level."""
+
+    failed: Any
+    status: int
+    test: int = 0
+    value: Any = 0.0
+    level: Any = 0.0
 
 
 class LearnStatus(Status):
+    def when(self, failed: Any) -> Outcome:
+        return Outcome(failed, int(self))
+
     SUCCESS = 0, "The log supports the result."
     UNEVEN_TRACED = (
         1,
@@ -82,9 +102,9 @@ class LearnStatus(Status):
     )
     UNCERTAIN = (
         15,
-        "The log leaves the plant too uncertain to be sure that a controller from it stabilises it: there is "
-        "too little excitation, or tau is too small. Probe harder, over more frequencies or for longer, and "
-        "check tau. With learn, a larger R gives a gentler controller that needs less certainty.",
+        "The log leaves the plant too uncertain to be sure that this controller stabilises it at the log's "
+        "tick: there is too little excitation or too slow a tick for these weights, or tau is too small. Probe "
+        "harder, with faster changes and for longer, check tau, or raise R.",
     )
     NO_EQUILIBRIUM = (
         16,
@@ -107,3 +127,126 @@ class LearnStatus(Status):
         "unstable mode that the log hides. If there was no feedback, pass open_loop=True. Otherwise log "
         "every signal that the feedback read, and probe over more frequencies.",
     )
+
+
+class Test(enum.IntEnum):
+    """Members are the cause that a failure has, the level, and the words for the figure and the level."""
+
+    status: LearnStatus
+    level: float
+    words: str
+
+    def __new__(cls, status: LearnStatus, level: float = np.nan, words: str = "") -> Self:
+        member = int.__new__(cls, code := len(cls.__members__) + 1)
+        member._value_, member.status, member.level, member.words = code, status, level, words
+        return member
+
+    def at_least(self, value: Any, level: Any = None, where: Any = True) -> Outcome:
+        level = self.level if level is None else level
+        return Outcome(where & (value < level), int(self.status), int(self), value, level)
+
+    def at_most(self, value: Any, level: Any = None, where: Any = True) -> Outcome:
+        level = self.level if level is None else level
+        return Outcome(where & (value > level), int(self.status), int(self), value, level)
+
+    LENGTH = LearnStatus.TOO_SHORT, 6, "Length: the log has {:.0f} usable windows, where {:.0f} are needed."
+    PERSISTENCE = (
+        LearnStatus.ONE_SINUSOID,
+        2,
+        "Persistent excitation: an input has {:.0f} spectral lines, where {:.0f} are needed.",
+    )
+    WALD = (
+        LearnStatus.INEFFECTIVE_INPUT,
+        4,
+        "Wald's test: an input's effect is {:.2g} standard errors, where {:.2g} are needed.",
+    )
+    RESIDUAL = (
+        LearnStatus.UNEXPLAINED,
+        0.03,
+        "Residual test: {:.1%} of a derivative is unexplained, where {:.1%} is allowed under feedback.",
+    )
+    BREUSCH_GODFREY = (
+        LearnStatus.UNEXPLAINED,
+        0.1,
+        "Breusch and Godfrey's test: the past predicts {:.1%} of the errors' variance, where {:.1%} is allowed.",
+    )
+    SIMS = (
+        LearnStatus.UNSEEN_FEEDBACK,
+        1e-3,
+        "Sims's test: the errors foretell the input, with a p-value of {:.1g} against a level of {:.1g}.",
+    )
+    DELAY_BOUND = (
+        LearnStatus.DELAY_NOT_FOUND,
+        np.nan,
+        "Bound on the delay: the fit needs {:.3g} or more, where the search ends at {:.3g}.",
+    )
+    DELAY_ERROR = (
+        LearnStatus.DELAY_NOT_FOUND,
+        0.25,
+        "Standard error of the delay: it is {:.1%} of the delay, where {:.1%} is allowed.",
+    )
+    MARGIN = (
+        LearnStatus.UNCERTAIN,
+        3,
+        "Robust stability: the loop is {:.2g} standard errors from instability, where {:.2g} are needed.",
+    )
+    SMALL_GAIN = (
+        LearnStatus.UNCERTAIN,
+        1,
+        "Small-gain test: the loop gain through a lag or resonance that the log may hide is {:.2g}, where "
+        "{:.2g} is allowed.",
+    )
+    HOLD = (
+        LearnStatus.UNCERTAIN,
+        1,
+        "Small-gain test: the loop gain through the hold and a lag that the log may hide is {:.2g}, where "
+        "{:.2g} is allowed.",
+    )
+    MISFIT_GAIN = (
+        LearnStatus.UNCERTAIN,
+        0.5,
+        "Small-gain test: the loop gain through the model's misfit is {:.2g}, where {:.2g} is allowed.",
+    )
+    RESOLUTION = (
+        LearnStatus.BASIS_TOO_SMALL,
+        np.nan,
+        "Resolution: the basis has {:.0f} functions, and needs {:.0f}.",
+    )
+    EXCESS = (
+        LearnStatus.FAR_FROM_OPTIMAL,
+        1,
+        "Cost on the fitted model: it is {:.0%} above the optimum, where {:.0%} is allowed.",
+    )
+
+
+class Finding(Result):
+    """A `Result` of `learn` or `identify`, with the `Test` that failed, its figure and its level, or zeros."""
+
+    test: Int[Array, "*batch"]
+    value: Float[Array, "*batch"]
+    level: Float[Array, "*batch"]
+
+    @classmethod
+    def first(cls, *outcomes: Outcome) -> "Finding":  # type: ignore[override]
+        """The first failure, or success."""
+        xp = checks.namespace(outcomes)
+        table = xp.array([[xp.asarray(part, float) for part in one] for one in (*outcomes, Outcome(True, 0))])
+        _, code, test, value, level = table[table[:, 0].argmax()]
+        return cls(xp.asarray(code, np.int32), LearnStatus, xp.asarray(test, np.int32), value, level)
+
+    @property
+    def outcome(self) -> Outcome:
+        return Outcome(~self.ok, self.code, self.test, self.value, self.level)  # type: ignore[arg-type]
+
+    def then(self, *outcomes: Outcome) -> "Finding":
+        """This failure, or else the first of those."""
+        return Finding.first(self.outcome, *outcomes)
+
+    @property
+    def message(self) -> Any:
+        """The test that failed, the cause and the remedy, or an array of them for a batch."""
+
+        def told(code: int, test: int, *numbers: float) -> str:
+            return (f"{Test(test).words.format(*numbers)} " if test else "") + LearnStatus(code).message
+
+        return np.vectorize(told, otypes=[object])(*map(np.asarray, self.outcome[1:]))[()]

@@ -74,7 +74,7 @@ class Result(eqx.Module):
         # On the host, because `error_if` keeps a program out of the persistent compilation cache.
         codes = np.asarray(self.code)
         if codes.any():
-            raise JaxdelayError(self.statuses(codes[codes != 0][0]).message)
+            raise JaxdelayError(np.ravel(self.message)[np.flatnonzero(codes)[0]])
         return value
 
     def __repr__(self) -> str:

@@ -14,7 +14,7 @@ from ..linear.cost import evaluate
 from ..linear.design import Design, Report
 from ..linear.matrix_equations import lyapunov, policy_value
 from ..linear.model import LiftedModel
-from ..linear.plant import DelaySystem
+from ..linear.plant import DelaySystem, with_evidence
 from ..linear.resolution import require_liftable
 from ..linear.value import ModelValue
 from ..results import JaxdelayError, Result, Status, is_traced
@@ -85,7 +85,7 @@ def tune(
     free = np.ones((plant.m, plant.n)) if mask is None else checks.shaped("mask", mask, (plant.m, plant.n))
     if not free.size or not (is_traced(free) or np.isin(free, (0, 1)).all()):
         raise JaxdelayError("tune needs a plant with inputs, and a mask that holds only True and False.")
-    optimal = lqr(plant, Q, R, basis_size=basis_size, throw=throw)
+    optimal = lqr(with_evidence(plant, None), Q, R, basis_size=basis_size, throw=throw)
     best = optimal.value
     first = optimal.controller.K0 if initial is None else as_controller(initial, plant).K0
     start = None if history is None else best.lifted(history)

@@ -29,7 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--name", default="controller", help="the prefix of the C names (default: controller)"
     )
-    parser.add_argument("--force", action="store_true", help="write even if the sampled loop is unstable")
+    parser.add_argument("--force", action="store_true", help="write even if the sampled loop is not safe")
 
 
 def run(args: argparse.Namespace) -> None:
@@ -73,10 +73,17 @@ def _verdict(controller: Any, sampled: Any, force: bool) -> str:
 
     if controller.plant is None:
         return "The file holds no plant, so the sampled loop's stability was NOT checked."
-    rate = sampled.decay_rate()
-    if rate > 0:
-        return f"The sampled loop is stable on the saved plant (slowest time constant {1 / rate:.3g})."
-    problem = f"At dt = {sampled.dt:g} the sampled loop is unstable on the saved plant."
+    rate, loop = sampled.decay_rate(), sampled.robustness()
+    if loop.safe:
+        evidence = "" if controller.plant.evidence is None else f" On the log's evidence it is {loop}."
+        return (
+            f"The sampled loop is stable on the saved plant (slowest time constant {1 / rate:.3g}).{evidence}"
+        )
+    problem = f"At dt = {sampled.dt:g} the sampled loop " + (
+        f"may be unstable: on the log's evidence it has {loop}."
+        if rate > 0
+        else "is unstable on the saved plant."
+    )
     if not force:
         raise JaxdelayError(
             f"{problem} Nothing was written. Use a smaller --dt, or design again with a larger R."

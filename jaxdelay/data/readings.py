@@ -26,17 +26,22 @@ _REPEATS = 10
 
 
 class BadReadings(NamedTuple):
-    """How many of each kind were left out of a log. A clipped sensor counts as stuck."""
+    """How many of each kind were left out of a log. A clipped sensor counts as stuck.
+
+    `coarse` counts the sensors whose rounding exceeds their noise. Their readings are kept.
+    """
 
     spikes: int = 0
     sentinels: int = 0
     stuck: int = 0
+    coarse: int = 0
 
     def rows(self) -> list[tuple[str, str]]:
         """A line for a report, if there were any."""
         kinds = "in spikes", "with a value such as -999", "from a stuck or clipped sensor"
-        parts = [f"{count:,} {kind}" for count, kind in zip(self, kinds, strict=True) if count]
-        return [("bad readings", f"left out: {', '.join(parts)}")] if parts else []
+        parts = [f"{count:,} {kind}" for count, kind in zip(self[:3], kinds, strict=True) if count]
+        rounded = f"{self.coarse} of the sensors round by more than their noise, which counts as noise too"
+        return [("bad readings", f"left out: {', '.join(parts)}")] * bool(parts) + [("quantisation", rounded)] * bool(self.coarse)
 
 
 def screened(runs: list[Trajectory]) -> tuple[list[Trajectory], BadReadings]:
@@ -44,7 +49,18 @@ def screened(runs: list[Trajectory]) -> tuple[list[Trajectory], BadReadings]:
     if is_traced(runs):
         return runs, BadReadings()
     kept, counts = zip(*map(_screened, runs), strict=True)
-    return list(kept), BadReadings(*np.sum(counts, 0).tolist())
+    return list(kept), BadReadings(*np.sum(counts, 0).tolist())._replace(coarse=int(np.count_nonzero(resolutions(runs))))
+
+
+def resolutions(runs: list[Trajectory]) -> Float[np.ndarray, " columns"]:
+    """The step of each sensor whose readings lie on a grid so coarse that most changes are of one step or none."""
+    found = np.zeros(runs[0].xs.shape[1])
+    for j, column in enumerate([] if is_traced(runs) else max((run.xs for run in runs), key=len)[:20_000].T):
+        steps = np.abs(np.diff(column))
+        if np.count_nonzero(steps) < min(0.7 * len(steps), len(steps) - _REPEATS) and len(levels := np.unique(column)) > 3:
+            step = np.median(gaps := np.diff(levels))
+            found[j] = step * (np.mean(np.abs(gaps / step - 1) < 0.2) > 0.6 and np.median(steps[steps > 0]) < 1.5 * step)
+    return found
 
 
 def _screened(run: Trajectory) -> tuple[Trajectory, BadReadings]:

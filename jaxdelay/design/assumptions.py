@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array, Complex, Float
 
 from .. import checks
 from ..linear.matrix_equations import Square
@@ -21,16 +21,24 @@ _FAINT = 0.01
 def _responses(plant: DelaySystem, omega: Any) -> tuple[Any, Any]:
     """The outputs' response to a push on x', and to the inputs."""
     xp = checks.namespace(plant, omega)
-    lags = xp.exp(-1j * omega * plant.tau)[:, None, None]
-    characteristic = 1j * omega * np.eye(plant.n) - plant.A - (lags * plant.Ad).sum(0)
-    pushed = plant.output_matrix @ xp.linalg.inv(characteristic)
-    return pushed, pushed @ (plant.B + (lags * plant.Bd).sum(0))
+    s = 1j * xp.asarray(omega)[..., None]
+    A, B = (
+        now + xp.tensordot(xp.exp(-s * plant.tau), late, 1)
+        for now, late in ((plant.A, plant.Ad), (plant.B, plant.Bd))
+    )
+    pushed = plant.output_matrix @ xp.linalg.inv(s[..., None] * np.eye(plant.n) - A)
+    return pushed, pushed @ B
 
 
-def spectrum(plant: DelaySystem, disturbance: Disturbance, omega: Any) -> Float[Array, " p"]:
-    """What the disturbance adds to each output's power spectral density, without the sensor's noise."""
+def cross_spectra(plant: DelaySystem, disturbance: Disturbance, omega: Any) -> Complex[Any, "*omega p p"]:
+    """What the disturbance adds to the outputs' spectral density, without the sensors' noise."""
     pushed, _ = _responses(with_disturbance(plant, disturbance), omega)
-    return ((pushed @ disturbance.W) * pushed.conj()).sum(1).real
+    return pushed @ disturbance.W @ pushed.conj().mT
+
+
+def spectrum(plant: DelaySystem, disturbance: Disturbance, omega: Any) -> Float[Array, "*omega p"]:
+    """The diagonal of `cross_spectra`."""
+    return cross_spectra(plant, disturbance, omega).diagonal(axis1=-2, axis2=-1).real
 
 
 def assume(

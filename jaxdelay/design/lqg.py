@@ -13,7 +13,9 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Int
 
 from .. import checks
+from ..compiled.staging import eagerly
 from ..linear.basis import Kernel
+from ..linear.caution import Caution
 from ..linear.controller import Controller, Observer, priorities
 from ..linear.design import Design, Iterates, Report
 from ..linear.discrete import continuous_riccati
@@ -27,6 +29,7 @@ from ..linear.value import Value
 from ..linear.weights import integral_action
 from ..results import JaxdelayError, Result, Status, is_traced
 from .assumptions import assume
+from .cautious import UNSAFE, cautious
 
 # In NumPy, or in JAX where it is traced.
 Matrix = Float[Any, "rows columns"]
@@ -50,6 +53,7 @@ class LqgStatus(Status):
         "The answer did not converge as the basis grew: the plant is very large, or very fast compared with "
         "its delays. Pass basis_size to accept an approximation. Under jit, pass one that is large enough.",
     )
+    UNSAFE = 4, UNSAFE
 
 
 class LqgReport(Report):
@@ -66,10 +70,12 @@ class LqgReport(Report):
     response_time: Float[Array, ""]
     assumed: Int[Array, ""]
     mean_cost: Float[Array, ""]
+    caution: Caution | None = None
 
     def rows(self) -> list[tuple[str, str]]:
         assumed = f", with a slow load assumed at {int(self.assumed)} of the inputs" if self.assumed else ""
         return [
+            *(self.caution.rows() if self.caution else []),
             ("method", f"a regulator on a Kalman filter of {int(self.states)} states{assumed}"),
             ("basis size", str(int(self.basis_size))),
             ("response time", f"{float(self.response_time):.3g}"),
@@ -100,7 +106,8 @@ def lqg(
     """The output feedback that minimises the long-run mean of y'Q y + u'R u.
 
     Args:
-        plant: A `DelaySystem`, or a fit. A fitted plant brings its own disturbances and sensor noise.
+        plant: A `DelaySystem`, or a fit. A fitted plant brings its own disturbances and sensor noise,
+            and gets the best controller that is safe on its log's evidence.
         Q, R: The weights on the outputs and the inputs, each a number, a diagonal or a matrix.
         disturbance: The intensity of white noise on x', likewise. By default each input has a slow load.
         noise: The intensity of the sensors' white noise: a sample's variance times the sampling interval. By
@@ -122,7 +129,27 @@ def lqg(
         disturbance = checks.weight("disturbance", disturbance, plant.n, definite=False)
     if noise is not None:
         noise = checks.weight("noise", noise, plant.p, definite=True)
+    caution = checks.weight("caution", caution, 1, definite=True)
 
+    def optimal(plant: DelaySystem, effort: float, factor: float) -> Design:
+        return _optimal(
+            plant, weights._replace(R=effort * R), disturbance, noise, factor * caution, basis_size
+        )
+
+    with eagerly(plant, weights, disturbance, noise, caution) if plant.evidence else contextlib.nullcontext():
+        design = cautious(optimal, plant, Q, R, LqgStatus.UNSAFE)
+    return design.result.raise_if_failed(design) if throw else design
+
+
+def _optimal(
+    plant: DelaySystem,
+    weights: _Weights,
+    disturbance: Square | None,
+    noise: Square | None,
+    caution: Square,
+    basis_size: int | None,
+) -> Design:
+    Q, R = weights[:2]
     first = refine(functools.partial(_regulate, plant, weights), plant, None, (), basis_size, coarse=True)
     value, iterates, time, lasting = first.trial.answer
     xp, held = checks.namespace(time), np.array(weights.integral, int)
@@ -130,9 +157,7 @@ def lqg(
         weights = weights._replace(integral_weight=xp.diag(Q.diagonal()[held] / (4 * lasting[held]) ** 2))
     before = 0 if plant.disturbance is None or disturbance is not None else len(plant.disturbance.A)
     assumed = assume(plant, R, disturbance, noise, time)
-    plant = plant.replaced(
-        disturbance=replace(assumed, V=checks.weight("caution", caution, 1, definite=True) * assumed.V)
-    )
+    plant = plant.replaced(disturbance=replace(assumed, V=caution * assumed.V))
     regulated = _with_loads(with_disturbance(plant, assumed), assumed)
     solve = functools.partial(_design, plant, regulated, weights)
     trial, _, unresolved = refine(solve, regulated, None, (), basis_size, coarse=True)
@@ -142,8 +167,7 @@ def lqg(
     code = xp.select(failures, [2, 1, 3], 0)
     size, states, loads = map(xp.asarray, (size, controller.observer.system.n, len(assumed.A) - before))
     report = LqgReport(size, states, time, loads, mean_cost)
-    design = Design(controller, value, iterates, Result(code, LqgStatus), report)
-    return design.result.raise_if_failed(design) if throw else design
+    return Design(controller, value, iterates, Result(code, LqgStatus), report)
 
 
 def _optimum(F: Matrix, G: Matrix, W: Matrix, R: Matrix) -> tuple[Matrix, Matrix, Any]:

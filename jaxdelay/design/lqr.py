@@ -1,5 +1,6 @@
 """The optimal controller of a known plant."""
 
+import contextlib
 import functools
 from dataclasses import replace
 from typing import Any
@@ -10,6 +11,8 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from .. import checks
+from ..compiled.staging import eagerly
+from ..linear.caution import Caution
 from ..linear.controller import Controller, as_controller
 from ..linear.design import Design, Iterates, Report
 from ..linear.iteration import Gain, iterate_on_model, limit
@@ -22,6 +25,7 @@ from ..linear.resolution import require_liftable
 from ..linear.value import ModelValue, Value
 from ..linear.weights import integral_action, state_weight
 from ..results import JaxdelayError, Result, Status
+from .cautious import UNSAFE, cautious
 from .lqg import lqg
 
 # Convergence is quadratic, so after a step this small only rounding errors are left.
@@ -51,6 +55,7 @@ class LqrStatus(Status):
         "The answer did not converge as the basis grew: the plant is very large, or very fast compared with "
         "its delays. Pass basis_size to accept an approximation. Under jit, pass one that is large enough.",
     )
+    UNSAFE = 5, UNSAFE
 
 
 class LqrReport(Report):
@@ -61,11 +66,13 @@ class LqrReport(Report):
     dimension: Int[Array, ""]
     error: Float[Array, ""]
     improvements: Int[Array, ""]
+    caution: Caution | None = None
 
     def rows(self) -> list[tuple[str, str]]:
         steps = int(self.improvements)
         chosen = "as given" if np.isnan(self.error) else f"refined to a relative error of {self.error:.0e}"
         return [
+            *(self.caution.rows() if self.caution else []),
             ("method", f"policy iteration, {steps} improvements" if steps else "direct Riccati solution"),
             ("basis size", f"{int(self.basis_size)}, {chosen}"),
             ("pieces of history", str(int(self.pieces))),
@@ -99,7 +106,8 @@ def lqr(
     """The controller that minimises ∫ x'Q x + u'R u dt, among those that stabilise `plant`.
 
     It reads the whole state. For a plant that was fitted to a log of outputs, whose states nobody measures,
-    or of loads, it is `lqg`'s controller, which reads the log's columns.
+    or of loads, it is `lqg`'s controller, which reads the log's columns. For any fit it is the best controller
+    that is safe on the log's evidence, and the report says if that is not the optimum.
 
     Args:
         plant: A `DelaySystem`, or a fit.
@@ -131,13 +139,20 @@ def lqr(
     Q, R = state_weight(Q, plant), checks.weight("R", R, plant.m, definite=True)
     integral, weight = integral_action(integral, integral_weight, Q, plant.m)
     first = None if initial is None else as_controller(initial, plant)
-    solve = functools.partial(_solve, plant, Q, R, weight, first)
-    trial, error, unresolved = refine(solve, plant, first, integral, basis_size)
-    design = trial.answer
-    if basis_size is None:
-        xp = checks.namespace(unresolved, design.result)
-        code = xp.where(unresolved, int(LqrStatus.UNRESOLVED), design.result.code)
-        design = replace(design, result=Result(code, LqrStatus), report=replace(design.report, error=error))
+
+    def optimum(plant: DelaySystem, effort: float, _: float) -> Design:
+        solve = functools.partial(_solve, plant, Q, effort * R, weight, first)
+        trial, error, unresolved = refine(solve, plant, first, integral, basis_size)
+        design = trial.answer
+        if basis_size is not None:
+            return design
+        code = checks.namespace(unresolved, design.result).where(
+            unresolved, int(LqrStatus.UNRESOLVED), design.result.code
+        )
+        return replace(design, result=Result(code, LqrStatus), report=replace(design.report, error=error))
+
+    with eagerly(plant, Q, R, weight, first) if plant.evidence else contextlib.nullcontext():
+        design = cautious(optimum, plant, Q, R, LqrStatus.UNSAFE)
     return design.result.raise_if_failed(design) if throw else design
 
 
@@ -170,7 +185,9 @@ def _solve(
         ModelValue(P, lifting, plant.x_op, plant, K, R),
         ModelIterates(model.to_z(run.K), model.value_on_z(run.P), run.length, lifting, *point, plant, R),
         result,
-        LqrReport(*map(jnp.asarray, (lifting.size, pieces, len(model.F), np.nan, run.length - 1))),
+        LqrReport(
+            *map(jnp.asarray, (lifting.size, pieces, len(model.F), np.nan, run.length - 1)), caution=None
+        ),
     )
     return Trial(design, P, run.evaluated, doubtful)
 

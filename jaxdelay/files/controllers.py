@@ -6,17 +6,19 @@ import os
 from pathlib import Path
 from typing import Any
 
+import jax
 import numpy as np
 
 from ..linear.basis import Kernel, Legendre
 from ..linear.controller import Controller, Observer
 from ..linear.design import Design
+from ..linear.evidence import from_lists
 from ..linear.plant import DelaySystem, Disturbance
 from ..results import JaxdelayError, is_traced
 from .atomic import replacing
 
 FORMAT = "jaxdelay-controller"
-VERSION = 2
+VERSION = 3
 MOST_BYTES = 2**29
 
 _ARRAYS = "K0", "Ki", "x_op", "u_op"
@@ -110,6 +112,13 @@ def _encode(controller: Controller) -> dict[str, Any]:
     if (observer := controller.observer) is not None:
         added["observer"] = {"system": _encode_plant(observer.system)} | _lists(observer, _OBSERVER)
     version = 2 if added or len(plant or ()) > len(_PLANT) else 1
+    if controller.plant is not None and controller.plant.evidence is not None:
+        version, added["evidence"] = (
+            3,
+            jax.tree.map(
+                lambda leaf: np.asarray(leaf).tolist(), dataclasses.asdict(controller.plant.evidence)
+            ),
+        )
     return {"format": FORMAT, "version": version} | document | added
 
 
@@ -134,7 +143,10 @@ def _decode(document: dict[str, Any]) -> Controller:
         fields["observer"] = Observer(
             _decode_plant(observer["system"]), *(observer[name] for name in _OBSERVER)
         )
-    return Controller(**fields, plant=document["plant"] and _decode_plant(document["plant"]))
+    plant = document["plant"] and _decode_plant(document["plant"])
+    if plant and (evidence := document.get("evidence")) is not None:
+        plant = plant.replaced(evidence=from_lists(evidence, plant.p, plant.m))
+    return Controller(**fields, plant=plant)
 
 
 def _decode_plant(document: dict[str, Any]) -> DelaySystem:

@@ -5,16 +5,20 @@ import functools
 from typing import Any
 
 import numpy as np
+from jaxtyping import Float
 
 from ..validation.fit import Element
 from . import edits
 from .estimation import Estimate
-from .model import Kind, Model, Parameter
+from .model import NONE, Kind, Model, Parameter
 from .plants import Arrays, standard_errors, with_slopes
 
 
-def elements(fit: Estimate) -> tuple[Element, ...]:
-    """One for each input that moves an output. There are none unless every path is that simple."""
+def elements(fit: Estimate, covariance: Float[np.ndarray, "free free"], prompt: dict[int, float]) -> tuple[Element, ...]:
+    """One for each input that moves an output. There are none unless every path is that simple.
+
+    `prompt` has the standard error of each input's dead time, where the fit holds that at zero.
+    """
     model, found = fit.model, []
     paths = edits.paths(model)
     if model.of(Kind.OUTPUT) or any(
@@ -25,7 +29,9 @@ def elements(fit: Estimate) -> tuple[Element, ...]:
     for path in paths:
         values: Any
         values, slopes = with_slopes(fit, functools.partial(_described, fit, path))
-        errors = standard_errors(fit, slopes)
+        errors = standard_errors(covariance, slopes)
+        if path.delay == NONE:
+            errors["dead_time"] = np.array(prompt.get(path.signal, 0.0) * fit.likelihood.log.time_unit)
         integrating = Parameter(Kind.DENOMINATOR, path.block) not in model.values
         found.append(
             Element(model.blocks[path.block].output, path.signal, integrating, **values, errors=errors)

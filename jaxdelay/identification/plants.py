@@ -70,10 +70,10 @@ def with_slopes(fit: Estimate, function: Callable[[np.ndarray], Arrays]) -> tupl
     return {name: stack[0] for name, stack in values.items()}, slopes
 
 
-def standard_errors(fit: Estimate, slopes: Arrays) -> Arrays:
+def standard_errors(covariance: Float[np.ndarray, "free free"], slopes: Arrays) -> Arrays:
     """By the delta method."""
     squares = {
-        name: (slope * np.tensordot(fit.covariance, slope, 1)).sum(0) for name, slope in slopes.items()
+        name: (slope * np.tensordot(covariance, slope, 1)).sum(0) for name, slope in slopes.items()
     }
     return {name: np.sqrt(np.maximum(square, 0)) for name, square in squares.items()}
 

@@ -12,13 +12,14 @@ from jaxtyping import Array, Bool, Float
 from .. import checks
 from ..compiled.staging import eagerly, either
 from ..data.resampling import as_runs
-from ..results import JaxdelayError, Result, is_traced
+from ..refusals import Finding
+from ..results import JaxdelayError, is_traced
+from ..validation import regression
 from .features import Features, features
 from .layout import LEAST_SIZE, MOST_SIZE, Layout, choose_layout, distinct_delays, require_room
 from .log.cells import Cells
 from .log.record import Record, condition
 from .log.windows import Windows
-from .models import excitation
 from .models.survey import Survey, allowed_structures, survey
 from .options import Safeguards, Settings, Shape
 from .products import Products, window_products
@@ -40,11 +41,11 @@ class Summary(NamedTuple):
     settings: Settings
 
     @property
-    def result(self) -> Result:
-        failures = excitation.unusable(self.record, self.found)
+    def result(self) -> Finding:
+        failures = regression.unusable(self.record, self.found)
         if self.settings.safeguards.verify:
-            failures += excitation.unconvincing(self.found, self.found.inputs.sinusoid)
-        return Result.first(*failures)
+            failures += regression.unconvincing(self.found, self.found.inputs.sinusoid)
+        return Finding.first(*failures)
 
 
 class Integrals(eqx.Module):
@@ -58,7 +59,7 @@ class Integrals(eqx.Module):
     names: tuple[Any, Any] = eqx.field(static=True)
 
     @property
-    def result(self) -> Result:
+    def result(self) -> Finding:
         """Whether the log can be learned from. `policy_iteration` passes a refusal on."""
         return _result(self.summary)
 

@@ -14,11 +14,12 @@ from ..linear.basis import Legendre
 from ..linear.controller import Controller, as_controller
 from ..linear.design import Design, Iterates
 from ..linear.lifting import Lifting
-from ..linear.plant import DelaySystem
+from ..linear.plant import DelaySystem, with_evidence
 from ..linear.value import Value
 from ..linear.weights import integral_action
-from ..refusals import LearnStatus
-from ..results import JaxdelayError, Result, is_traced
+from ..refusals import Finding, LearnStatus, Test
+from ..results import JaxdelayError, is_traced
+from ..validation.regression_evidence import evidence
 from . import methods
 from .integrals import Integrals, Summary
 from .log.record import Units
@@ -95,7 +96,8 @@ def _design(
     Q, R = Q * jnp.outer(x_unit, x_unit), R * jnp.outer(u_unit, u_unit)
     judge = appoint(model, summary.layout, Q, R, integral, weight)
     first = None if initial is None else lifting.gain(initial) * unit / u_unit[:, None]
-    problem = methods.Problem(summary, judge, first, delta)
+    shown = evidence(summary.record, summary.found, model)
+    problem = methods.Problem(summary, judge, first, delta, shown.parasitics)
     paired = methods.paired if settings.fills else methods.paired_unfilled
     solved = methods.paper(problem) if settings.method == "paper" else paired(problem)
 
@@ -110,7 +112,7 @@ def _design(
     P, Ps = (value * units.span / jnp.outer(unit, unit) for value in (solved.P, solved.iteration.P))
     x_op, u_op = plant.x_op, plant.u_op
     return Design(
-        lifting.controller(K, x_op=x_op, u_op=u_op, plant=plant),
+        lifting.controller(K, x_op=x_op, u_op=u_op, plant=with_evidence(plant, shown)),
         Value(P, lifting, x_op),
         Iterates(Ks, Ps, solved.iteration.length, lifting, x_op, u_op),
         _result(problem, solved, held),
@@ -129,7 +131,7 @@ def _in_log_units(
     return Lifting(x_basis, u_basis, scaled.n, scaled.m, integral), unit
 
 
-def _result(problem: methods.Problem, solved: methods.Solution, held: Array) -> Result:
+def _result(problem: methods.Problem, solved: methods.Solution, held: Array) -> Finding:
     summary, judge, run = problem.summary, problem.judge, solved.iteration
     verify = summary.settings.safeguards.verify
     unstable_start = (
@@ -138,22 +140,17 @@ def _result(problem: methods.Problem, solved: methods.Solution, held: Array) -> 
     if verify and problem.first is not None:
         start = Judge.regret(*jax.lax.stop_gradient((judge, problem.first @ problem.embedding)))
         unstable_start = ~jnp.isfinite(start).all()
-    trusted = ~jnp.isfinite(solved.verdict.excess) | solved.verdict.trusted(summary.found)
-    result = Result.first(
-        (verify & _too_coarse(judge, problem.rate), LearnStatus.BASIS_TOO_SMALL),
-        (verify & ~judge.stabilisable, LearnStatus.NOT_STABILISABLE),
-        (unstable_start, LearnStatus.UNSTABLE_INITIAL),
-        (~solved.full_rank, LearnStatus.RANK_DEFICIENT),
-        (verify & ~trusted, LearnStatus.UNCERTAIN),
-        (~(run.evaluated & run.converged) | (verify & ~solved.verdict.safe), LearnStatus.NOT_CONVERGED),
-        # A user who fixes the basis may want to see what too small a one does.
-        (verify & (solved.verdict.excess > 1) & ~summary.given[0], LearnStatus.FAR_FROM_OPTIMAL),
-        (~held, LearnStatus.NO_EQUILIBRIUM),
+    verdict, size = jax.lax.stop_gradient(solved.verdict), judge.sizes[0]
+    # The judge must follow the states' oscillation within a piece of history.
+    needed = jax.lax.stop_gradient(problem.rate * judge.model.lifting.x_basis.widths.max() / 2 + 2)
+    return summary.result.then(
+        Test.RESOLUTION.at_least(size, jnp.ceil(needed), verify & (size > 0)),
+        LearnStatus.NOT_STABILISABLE.when(verify & ~judge.stabilisable),
+        LearnStatus.UNSTABLE_INITIAL.when(unstable_start),
+        LearnStatus.RANK_DEFICIENT.when(~solved.full_rank),
+        *(verdict.tests(summary.found) if verify else []),
+        LearnStatus.NOT_CONVERGED.when(~(run.evaluated & run.converged) | (verify & ~verdict.safe)),
+        Test.EXCESS.at_most(verdict.excess, where=verify),
+        LearnStatus.NO_EQUILIBRIUM.when(~held),
+        Test.HOLD.at_most(verdict.hold_gain, where=verify),
     )
-    return Result(jnp.where(summary.result.ok, result.code, summary.result.code), LearnStatus)
-
-
-def _too_coarse(judge: Judge, rate: Array) -> Array:
-    """Whether the states oscillate too often within a piece of history for the judge to follow."""
-    size = judge.sizes[0]
-    return (size > 0) & (rate * judge.model.lifting.x_basis.widths.max() / 2 + 2 > size)

@@ -25,6 +25,7 @@ class Problem(NamedTuple):
     judge: Judge
     first: Gain | None
     delta: Float[Array, ""]
+    parasitics: Float[Array, "bands m"]
 
     @property
     def lifting(self) -> Lifting:
@@ -45,7 +46,13 @@ class Problem(NamedTuple):
         return self.summary.record.rates.max()
 
     def verdict(self, K: Gain) -> Verdict:
-        evidence = self.judge, self.summary.found.model, self.rate, K @ self.embedding
+        evidence = (
+            self.judge,
+            self.summary.found.model,
+            self.summary.record,
+            self.parasitics,
+            K @ self.embedding,
+        )
         return verdict(*jax.lax.stop_gradient(evidence))
 
 

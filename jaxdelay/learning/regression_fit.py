@@ -10,20 +10,21 @@ import numpy as np
 
 from .. import checks
 from ..compiled.staging import eagerly, either
-from ..refusals import LearnStatus
-from ..results import Result, is_traced
+from ..linear.plant import with_evidence
+from ..refusals import Finding, LearnStatus, Test
+from ..results import is_traced
 from ..trajectory import Trajectory
+from ..validation import regression
 from ..validation.fit import Fit, StandardErrors
+from ..validation.regression_evidence import evidence
 from .layout import distinct_delays
 from .log.cells import Cells
 from .log.record import Record, condition
 from .log.windows import Windows
-from .models import excitation
 from .models.plants import as_plant, operating_point, unscaled
 from .models.point_delays import GIVEN, STRUCTURES
 from .models.pruning import Pruned, pruned
 from .models.survey import Survey, allowed_structures, survey
-from .verification import supports_design
 
 
 def regression_fit(
@@ -85,20 +86,19 @@ def _fit(
     spread = as_plant(
         unscaled(errors, units)[:, used], units.span * lag_error * delayed * np.ones(len(used)), record.m > 0
     )
-    # Under a disturbance the fit is far from quadratic in the delay, so only a small error is to be believed.
-    vague = delayed & (
-        (model.lags[-1] > 0.999) | (lag_error > jnp.where(found.disturbed, 0.02, 0.25) * model.lags[-1])
-    )
-    evidence = jax.lax.stop_gradient((found.model, model.regression.theta, record.rates.max()))
-    supported = supports_design(*evidence, delayed_input) if record.m else jnp.array(True)
-    result = Result.first(
-        *excitation.unusable(record, found),
+    lag, relative = jax.lax.stop_gradient((model.lags[-1], lag_error / model.lags[-1]))
+    result = Finding.first(
+        *regression.unusable(record, found),
         # A sinusoid gives each row two equations, which is enough for a first-order plant only.
-        *excitation.unconvincing(found, found.inputs.sinusoid & (model.mask.sum() > 2 * record.m)),
-        (searched & vague, LearnStatus.DELAY_NOT_FOUND),
-        (~supported, LearnStatus.UNCERTAIN),
-        (~held, LearnStatus.NO_EQUILIBRIUM),
+        *regression.unconvincing(found, found.inputs.sinusoid & (model.mask.sum() > 2 * record.m)),
+        Test.DELAY_BOUND.at_most(lag * units.span, 0.999 * units.span, searched & delayed),
+        # Under a disturbance the fit is far from quadratic in the delay, so only a small error is believed.
+        Test.DELAY_ERROR.at_most(
+            relative, jnp.where(found.disturbed, 0.02, Test.DELAY_ERROR.level), searched & delayed
+        ),
+        LearnStatus.NO_EQUILIBRIUM.when(~held),
     )
+    plant = with_evidence(plant, evidence(record, found, model, lag_error * delayed) if record.m else None)
     standard = StandardErrors(spread.A, spread.B, spread.Ad, spread.Bd, spread.tau)
     residual = jnp.sqrt(model.regression.residual / model.regression.signal)
     return Fit(plant, standard, model.hold, found.disturbed, residual, found.misfit, result, [])

@@ -10,10 +10,12 @@ import scipy.linalg
 from jaxtyping import Array, Float
 
 from ..data.readings import BadReadings
+from ..linear.caution import Caution
 from ..linear.design import Report, in_words
 from ..linear.plant import DelaySystem
+from ..validation.regression import significance
+from ..validation.terms import UPPER_BOUND
 from .methods import Problem, Solution
-from .models import excitation
 from .models.point_delays import Model
 from .options import CHOSEN, Settings
 from .verification import Judge, lifted_model
@@ -31,6 +33,9 @@ class LearnReport(Report):
             histories.
         chance, bias: The loop's uncertainty from noise and from the misfit, as shares of its distance from
             instability.
+        hold_gain: The loop gain through the hold at the log's tick, and through lags that the log may hide.
+        caution: How the loop does on the log's evidence, and how far it was backed off. It is None where the
+            tests above suffice: for a clean log, and under a trace.
     """
 
     basis_size: Array
@@ -49,9 +54,11 @@ class LearnReport(Report):
     excess: Array
     chance: Array
     bias: Array
+    hold_gain: Array
     evidence: tuple[Judge, Model, Array, Array, Array] = eqx.field(repr=False)
     given: Array | np.ndarray = eqx.field(repr=False)
     settings: Settings = eqx.field(repr=False)
+    caution: Caution | None = None
     bad_readings: BadReadings = eqx.field(static=True, default=BadReadings())
 
     @property
@@ -73,7 +80,7 @@ class LearnReport(Report):
             found.model.windows,
             solved.directions,
             layout.selection.any(1).sum() + plant.m,
-            excitation.significance(found).min(),
+            significance(found).min(),
             found.misfit,
             solved.residual,
             solved.iteration.length - 1,
@@ -105,6 +112,16 @@ class LearnReport(Report):
         """The expected J/J* - 1 on the true plant after a kick, from the noise in the log."""
         return self._uncertainty()[1][0]
 
+    @property
+    def excess_bound(self) -> float:
+        """The upper end of its 95% interval."""
+        return UPPER_BOUND * self.expected_excess
+
+    @property
+    def margin(self) -> float:
+        """The loop's distance from instability, in standard errors."""
+        return 1 / float(self.chance)
+
     def _uncertainty(self) -> tuple[np.ndarray, list[float]]:
         """First-order changes of the optimum over seeded draws from the model's sampling distribution.
 
@@ -125,11 +142,11 @@ class LearnReport(Report):
             half = U.T @ judge.P @ (dF - dG @ judge.K) @ U
             dP = U @ scipy.linalg.lapack.dtrsyl(T, T, -half - half.T, trana="T")[0] @ U.T
             changes.append(np.linalg.solve(judge.R, dG.T @ judge.P + G.T @ dP))
-        dK, expected = np.array(changes), []
+        dK, expected, price = np.array(changes), [], float(self.caution.cost if self.caution else 0)
         for starts, own in zip(judge.starts, (self.kick, self.excess), strict=True):
             visited = scipy.linalg.solve_continuous_lyapunov(loop, -starts @ starts.T)
             extra = np.vdot(judge.R @ dK, dK @ visited) / len(dK)
-            expected.append(extra / (np.vdot(starts, judge.P @ starts) + 1e-300) + max(float(own), 0))
+            expected.append(extra / (np.vdot(starts, judge.P @ starts) + 1e-300) + max(float(own), 0) + price)
         return np.sqrt((dK[..., :n] ** 2).mean(0)) * scale[n:, None] / scale[:n], expected
 
     def rows(self) -> list[tuple[str, str]]:
@@ -143,6 +160,7 @@ class LearnReport(Report):
         windows = "instrumented against a disturbance" if instrumented else source["width"]
         rest = "from the point-delay model" if settings.fills else "left out"
         rows = [
+            *(report.caution.rows() if report.caution else []),
             (
                 "route",
                 "the log's columns are the whole state, so the controller is learned from them directly",

@@ -15,15 +15,19 @@ from ..linear.iteration import Gain
 from ..linear.lifting import Lifting, lift
 from ..linear.matrix_equations import Square, optimum, solve
 from ..linear.model import LiftedModel
+from ..linear.robustness import loop_gain, parasitic_bound
+from ..refusals import Outcome, Test
 from .layout import Layout
+from .log.record import Record
 from .models.plants import as_plant
 from .models.point_delays import Model
 from .models.survey import Survey
 
 # A judge with fewer Legendre functions than this could be wrong about stability.
 _LEAST_SIZE = 8
-# Chance must be about seven standard errors short of destabilising the loop, and the misfit a factor of two.
-_MOST_CHANCE, _MOST_BIAS = 0.15, 0.5
+# This estimate counts neither the choice of a structure nor the errors of its delays, so it must show more
+# standard errors than the evidence does.
+_MOST_CHANCE = 0.15
 _LONG_LOG = 30  # independent windows
 
 
@@ -52,16 +56,19 @@ class Verdict(NamedTuple):
     excess: Float[Array, ""]  # the larger of that and its value from constant histories
     chance: Float[Array, ""]
     bias: Float[Array, ""]
+    hold_gain: Float[Array, ""]  # the loop gain through the hold at the log's tick and the parasitics
 
     @property
     def safe(self) -> Bool[Array, ""]:
-        return jnp.isfinite(self.excess) & (self.chance < _MOST_CHANCE) & (self.bias < _MOST_BIAS)
+        return jnp.isfinite(self.excess) & (self.chance < _MOST_CHANCE) & (self.bias < Test.MISFIT_GAIN.level)
 
-    def trusted(self, found: Survey) -> Bool[Array, ""]:
-        """`safe`, with half the room for chance where extra terms may mimic a delay that is out of reach."""
-        # Instruments leave even a good log that uncertain.
-        suspect = ~(found.model.plain | found.open_loop | found.disturbed)
-        return self.safe & (~suspect | (self.chance < _MOST_CHANCE / 2))
+    def tests(self, found: Survey) -> list[Outcome]:
+        """With half the room for chance where extra terms may mimic a delay that is out of reach."""
+        suspect, stable = ~(found.model.plain | found.open_loop | found.disturbed), jnp.isfinite(self.excess)
+        return [
+            Test.MARGIN.at_least(1 / self.chance, (1 + suspect) / _MOST_CHANCE, stable),
+            Test.MISFIT_GAIN.at_most(self.bias, where=stable),
+        ]
 
     @property
     def consistent(self) -> Bool[Array, ""]:
@@ -99,13 +106,14 @@ def embedding(small: Lifting, large: Lifting) -> Float[np.ndarray, "small large"
     return scipy.linalg.block_diag(np.eye(small.n), *blocks, np.eye(len(small.integral)))
 
 
-def verdict(judge: Judge, model: Model, rate: Array, K: Gain) -> Verdict:
-    """Judge the gain K, given on the judge's lifting. `rate` is the log's bandwidth.
+def verdict(judge: Judge, model: Model, record: Record, parasitics: Array, K: Gain) -> Verdict:
+    """Judge the gain K, given on the judge's lifting.
 
     An error Δ in the coefficients changes the loop, broken at the input, by Δ's response to the regressors
     that a signal added there would cause. The loop stays stable while that change is below one.
     """
-    n, s = judge.model.lifting.n, 1j * rate * np.geomspace(0.01, 100, 96)
+    n, omega = record.n, jnp.geomspace(0.01 * record.rates.max(), 2 * np.pi / record.interval, 96)
+    s = 1j * omega
     plant, law = as_plant(model.regression.theta, model.lags, True), judge.model.lifting.controller(K)
     channels = np.r_[:n, -plant.m : 0]  # the loop's equations have the integrators between x and u
     response = _inverse(jax.vmap(lambda s: bordered(plant, law, s))(s))[:, channels][:, :, channels]
@@ -121,26 +129,14 @@ def verdict(judge: Judge, model: Model, rate: Array, K: Gain) -> Verdict:
     # A long log would have shown an unstable mode that the controller leaves alone. A short one may not have.
     anywhere = jnp.sqrt((jnp.diagonal(seen, axis1=1, axis2=2)[:, :n].real @ model.variance).max())
     chance = jnp.maximum(chance, _MOST_CHANCE * anywhere * (model.independent < _LONG_LOG))
-    excess = judge.regret(K)
-    return Verdict(excess[0], excess.max(), chance, bias)
-
-
-def supports_design(model: Model, theta: Array, rate: Array, delayed_input: bool) -> Bool[Array, ""]:
-    """Whether an ordinary controller for the coefficients `theta` would be safe on the model's evidence."""
-    n, m = len(theta), theta.shape[2] - len(theta)
-    lifting = Lifting(
-        Legendre(np.ones(1), _LEAST_SIZE), Legendre(np.ones(1), _LEAST_SIZE * delayed_input), n, m
+    # Holding the input for a tick changes it by at most half a tick's worth of its rate.
+    T = (returned[..., None] * jnp.tensordot(shifts, model.regression.theta[..., n:], (1, 1))[:, None]).sum(2)
+    errors = (
+        parasitic_bound(parasitics, omega * record.cell)
+        + jnp.minimum(omega * record.interval, np.pi)[:, None] / 2
     )
-    layout = Layout(lifting, _LEAST_SIZE, model.mask[1:, :n].any(), model.mask[1:, n:].any(), None)
-    sparse = model._replace(regression=model.regression._replace(theta=theta))
-    judge = appoint(sparse, layout, jnp.eye(n), jnp.eye(m), (), None)
-    judge = judge._replace(model=lifted_model(model, lifting, judge.sizes))
-    # The weights are a guess, so the limits are twice those for a controller that will be used. But where the
-    # log leaves the structure open, every mode must be certain, as for a short log.
-    ambiguous = (model.possible != model.mask).any()
-    evidence = model._replace(independent=model.independent * ~ambiguous)
-    judged, slack = verdict(judge, evidence, rate, judge.K), jnp.where(ambiguous, 1, 2)
-    return ~judge.stabilisable | judged._replace(chance=judged.chance / slack, bias=judged.bias / slack).safe
+    excess = judge.regret(K)
+    return Verdict(excess[0], excess.max(), chance, bias, (loop_gain(T) * errors).max())
 
 
 def _inverse(matrices: Complex[Array, "batch k k"]) -> Complex[Array, "batch k k"]:

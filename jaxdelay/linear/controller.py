@@ -115,14 +115,15 @@ class Controller(eqx.Module):
         scale = xp.abs(B).max(0) + ~B.any(0)
         return -xp.linalg.pinv(B / scale) @ A / scale[:, None]
 
-    def sample(self, dt: float, limits: Any = None) -> "SampledController":
+    def sample(self, dt: float, limits: Any = None, *, back_off: bool = True) -> "SampledController":
         """The law for a computer that runs every `dt`, with the actuator's `limits` as (low, high).
 
-        Each limit is a number, a list with one for each input, or None.
+        Each limit is a number, a list with one for each input, or None. A controller with an observer is
+        designed again for dt. With `back_off`, it is then as gentle as a fitted plant's evidence demands.
         """
         from .sampled import sample
 
-        return sample(self, dt, limits)
+        return sample(self, dt, limits, back_off)
 
 
 def _kernel(name: str, kernel: Kernel | None, rows: int, columns: int) -> Kernel:

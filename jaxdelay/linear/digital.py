@@ -34,15 +34,17 @@ class _Regulator(NamedTuple):
     parts: list[slice]
 
 
-def redesign(controller: Controller, dt: float) -> tuple[Any, Any, Any, tuple[Any, ...]]:
-    """x_taps, u_taps, Ki and the fields of the sampled observer."""
+def redesign(
+    controller: Controller, dt: float, effort: float, caution: float
+) -> tuple[Any, Any, Any, tuple[Any, ...]]:
+    """x_taps, u_taps, Ki and the fields of the sampled observer, with these factors on R and the sensors' noise."""
     if controller.plant is None or controller.plant.disturbance is None:
         raise JaxdelayError(
             "This controller has an observer but no plant with a disturbance. Make it with lqg."
         )
     try:
         with np.errstate(over="raise", invalid="raise"):
-            return _redesign(controller, dt)
+            return _redesign(controller, dt, effort, caution)
     except (np.linalg.LinAlgError, FloatingPointError):
         raise JaxdelayError(
             f"No controller that runs every {dt:g} stabilises this plant: between two ticks a mode grows too "
@@ -50,27 +52,29 @@ def redesign(controller: Controller, dt: float) -> tuple[Any, Any, Any, tuple[An
         ) from None
 
 
-def _redesign(controller: Controller, dt: float) -> tuple[Any, Any, Any, tuple[Any, ...]]:
+def _redesign(
+    controller: Controller, dt: float, effort: float, caution: float
+) -> tuple[Any, Any, Any, tuple[Any, ...]]:
     plant, weights, integral = controller.plant, controller.observer, list(controller.integral)
     assert plant is not None and plant.disturbance is not None and weights is not None
     disturbed, noise, p, m = with_disturbance(plant, plant.disturbance), plant.disturbance, plant.p, plant.m
     model = held(disturbed, dt, _LEAST_SIZE, np.asarray(noise.W))
     d, loads = len(model.F), plant.loads
     H = disturbed.output_matrix @ np.eye(disturbed.n, d)
-    L, _ = kalman(model.F, H, model.W, np.asarray(noise.V) / dt)
+    L, _ = kalman(model.F, H, model.W, caution * np.asarray(noise.V) / dt)
 
     F, G, pasts, parts = _regulator(model, m, np.exp(-dt * noise.load_rates), fastest_turning(plant) * dt)
     k, seen = len(F), H @ np.eye(d, len(F))
     F = np.block([[F, np.zeros((k, len(integral)))], [dt * seen[integral], np.eye(len(integral))]])
     G = np.pad(G, ((0, len(integral)), (0, 0)))
-    S = G @ np.linalg.solve(weights.R, G.T)
+    S = G @ np.linalg.solve(effort * weights.R, G.T)
     W = scipy.linalg.block_diag(seen.T @ weights.Q @ seen, weights.integral_weight)
     # Doubling never damps an unstable mode that has no weight at all.
     faint = 1e-14 * (np.abs(W).max() or 1 / np.abs(S).max()) / np.abs(seen).max() ** 2
     W[:k, :k] += faint * seen.T @ seen
     P = riccati(F, S, W)
     # u = -M E[the next z, had u been zero], given the present reading too.
-    M = np.linalg.solve(weights.R + G.T @ P @ G, G.T @ P)
+    M = np.linalg.solve(effort * weights.R + G.T @ P @ G, G.T @ P)
     K, direct = M @ F, M[:, :d] @ L + dt * M[:, k:] @ np.eye(p)[integral]
     C, Ki = K[:, :d] - direct @ H, K[:, k:]
 

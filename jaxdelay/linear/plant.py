@@ -1,5 +1,6 @@
 """The linear time-delay plant."""
 
+import copy
 from typing import Any
 
 import equinox as eqx
@@ -9,6 +10,7 @@ from jaxtyping import Array, Float
 
 from .. import checks
 from ..results import JaxdelayError, is_traced
+from .evidence import Evidence
 
 
 class Disturbance(eqx.Module):
@@ -41,6 +43,8 @@ class DelaySystem(eqx.Module):
 
     The outputs are y = C x, or the whole state if C is None. Measured disturbances w, the loads, add
     E w + Σ_k Ed[k] w(t - tau[k]) to x', in deviations from `load_op`.
+
+    A fitted plant has the `evidence` of its log, which `lqr`, `lqg` and sampled controllers are held to.
     """
 
     A: Float[Array, "n n"]
@@ -55,6 +59,7 @@ class DelaySystem(eqx.Module):
     Ed: Float[Array, "delays n loads"] | None
     load_op: Float[Array, " loads"] | None
     disturbance: Disturbance | None
+    evidence: Evidence | None
     # Whether Bd was given. It is static, so that traced code lifts the input's history only where needed.
     delayed_input: bool = eqx.field(static=True)
 
@@ -73,6 +78,7 @@ class DelaySystem(eqx.Module):
         u_op: Any = None,
         load_op: Any = None,
         disturbance: Disturbance | None = None,
+        evidence: Evidence | None = None,
     ):
         A = checks.real_array("A", A)
         n = A.shape[0] if A.ndim else 1
@@ -96,6 +102,7 @@ class DelaySystem(eqx.Module):
         self.Ed = optional("Ed", Ed, (count, n, loads)) if loads else None
         self.load_op = optional("load_op", load_op, (loads,)) if loads or load_op is not None else None
         self.disturbance = disturbance and _fitting(disturbance, n, self.p, loads)
+        self.evidence = evidence
 
     @property
     def n(self) -> int:
@@ -128,12 +135,19 @@ class DelaySystem(eqx.Module):
         return self.x_op if self.C is None else (self.C * self.x_op[..., None, :]).sum(-1)
 
     def replaced(self, **changes: Any) -> "DelaySystem":
-        """The plant with some of its arguments changed."""
+        """The plant with some of its arguments changed. With other dynamics it no longer has its evidence."""
         given = {name: getattr(self, name) for name in ARGUMENTS}
+        given["evidence"] = None if changes.keys() & {"A", "B", "tau", "Ad", "Bd", "C"} else self.evidence
         return DelaySystem(**given | ({} if self.delayed_input else {"Bd": None}) | changes)
 
 
 ARGUMENTS = "A", "B", "tau", "Ad", "Bd", "x_op", "u_op", "C", "E", "Ed", "load_op", "disturbance"
+
+
+def with_evidence(plant: DelaySystem, evidence: Evidence | None) -> DelaySystem:
+    """`replaced` without its checks, which would fetch every array from the device."""
+    object.__setattr__(plant := copy.copy(plant), "evidence", evidence)
+    return plant
 
 
 def _fitting(disturbance: Disturbance, n: int, p: int, loads: int) -> Disturbance:

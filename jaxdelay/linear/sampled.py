@@ -9,9 +9,11 @@ from jaxtyping import Array, Float
 from .. import checks
 from ..results import JaxdelayError, is_traced
 from .basis import Kernel, gauss
+from .caution import BOTH, Attempt, best_safe
 from .controller import Controller, count_loads
 from .digital import redesign
 from .plant import DelaySystem, on_host
+from .robustness import Response, Robustness, SampledPlant
 
 MOST_TAPS = 200_000
 
@@ -164,8 +166,16 @@ class SampledController(eqx.Module):
         return decay_rate(self, plant)
 
     def is_stable(self, plant: DelaySystem | None = None) -> bool:
-        """Whether `decay_rate` is positive."""
-        return self.decay_rate(plant) > 0
+        """Whether `decay_rate` is positive and, for a fitted plant, the loop is safe on its log's evidence."""
+        return bool(self.robustness(plant).safe)
+
+    def robustness(self, plant: DelaySystem | None = None) -> Robustness:
+        """How the loop does on a fitted plant's evidence. Any other plant is taken to be exact."""
+        stable, plant = self.decay_rate(plant) > 0, on_host(self.plant if plant is None else plant)
+        if not stable or plant.evidence is None or len(self.x_op) != plant.p:
+            return Robustness(np.inf if stable else 0.0, 0.0, np.pi / self.dt)
+        sampled = SampledPlant(plant.evidence, self.dt)
+        return sampled.robustness(response(self, sampled.omega))
 
     def cost(
         self, Q: Any, R: Any, history: Any, *, x0: Any = None, plant: DelaySystem | None = None
@@ -184,15 +194,42 @@ def require_sampled(sampled: Any) -> SampledController:
     return on_host(sampled)
 
 
+def response(law: SampledController, omega: Float[np.ndarray, " omega"]) -> Response:
+    """From the outputs to u, at these angular frequencies."""
+    law = on_host(law)
+    (m, p), columns, back = (
+        law.feedforward.shape,
+        len(law.origin),
+        np.exp(-1j * omega * law.dt)[:, None, None],
+    )
+
+    def polynomial(taps: Float[Any, "taps m columns"]) -> Response:
+        # Two short tables of powers, in place of one as long as the taps.
+        side = int(len(taps) ** 0.5) + 1
+        square = np.pad(taps, ((0, side**2 - len(taps)), (0, 0), (0, 0))).reshape(side, side, *taps.shape[1:])
+        low, high = (np.vander(back.ravel() ** k, side, increasing=True) for k in (1, side))
+        return np.einsum("wk,wk...->w...", low, np.tensordot(high, square, 1))
+
+    integrators = law.dt * back / (1 + 1e-14 - back) * law.Ki @ np.eye(p)[list(law.integral)]
+    on_y, on_u = polynomial(law.x_taps[..., :p]) + integrators, np.eye(m) + back * polynomial(law.u_taps)
+    if (observer := law.observer) is not None:
+        entries = (
+            back ** (np.array(observer.ages)[:, None] + 1) * np.eye(columns + m)[list(observer.channels)]
+        )
+        seen = observer.C @ np.linalg.solve(np.eye(len(observer.A)) - back * observer.A, observer.B @ entries)
+        on_y, on_u = on_y + seen[..., :p], on_u + seen[..., columns:]
+    return -np.linalg.solve(on_u, on_y)
+
+
 def _apply(xp: Any, taps: Float[Array, "taps m channels"], values: Float[Array, "taps channels"]) -> Any:
     return xp.einsum("jmc,jc->m", taps, values)
 
 
-def sample(controller: Controller, dt: Any, limits: Any) -> SampledController:
+def sample(controller: Controller, dt: Any, limits: Any, back_off: bool) -> SampledController:
     """Integrate the kernels exactly against states joined by straight lines and inputs that are held.
 
     The input really is held, so its term is exact. A rule that only samples Ku can destabilise the loop. A
-    controller with an observer is designed again, for the sampled plant.
+    controller with an observer is designed again, for the sampled plant and as gently as its evidence demands.
     """
     dt = checks.real_array("dt", dt)
     if is_traced(dt, controller.K1.basis, controller.Ku.basis):
@@ -226,15 +263,30 @@ def sample(controller: Controller, dt: Any, limits: Any) -> SampledController:
                 " it outside jit, vmap and grad."
             )
         _require_few_taps(float(controller.observer.system.tau.max()), float(dt))
-        x_taps, u_taps, Ki, observer = redesign(controller, float(dt))
-        return SampledController(
-            x_taps, u_taps, Ki, observer=SampledObserver(*observer), dt=float(dt), **fields
-        )
+        return _redesigned(controller, float(dt), fields, back_off)
     K0 = controller.K0[None]
     recent, old = _integrals(controller.K1, float(dt))
     x_taps = xp.concatenate([recent, 0 * K0]) + xp.concatenate([K0, old])
     u_taps = xp.add(*_integrals(controller.Ku, float(dt)))
     return SampledController(x_taps, u_taps, controller.Ki, dt=float(dt), **fields)
+
+
+def _redesigned(
+    controller: Controller, dt: float, fields: dict[str, Any], back_off: bool
+) -> SampledController:
+    def law(effort: float, noise: float) -> SampledController:
+        x_taps, u_taps, Ki, observer = redesign(controller, dt, effort, noise)
+        return SampledController(x_taps, u_taps, Ki, observer=SampledObserver(*observer), dt=dt, **fields)
+
+    evidence = controller.plant and controller.plant.evidence
+    if evidence is None or not back_off or evidence.may_hide_a_mode:
+        return law(1, 1)
+    sampled = SampledPlant(evidence, dt)
+
+    def attempt(effort: float, noise: float) -> Attempt:
+        return Attempt(one := law(effort, noise), sampled.robustness(response(one, sampled.omega)))
+
+    return best_safe(attempt, BOTH)[0]
 
 
 def _require_few_taps(span: float, dt: float) -> None:

@@ -75,6 +75,7 @@ class Route:
 
     Attributes:
         open: Whether the log may decide. It cannot if it is traced, or if its delays are.
+        testable: Whether the likelihood could fit the log, whatever route the user chose.
     """
 
     def __init__(
@@ -90,8 +91,9 @@ class Route:
             )
         if needed:
             require_within_limits(run)
-        self.open = not (needed or self.traced or method == "state") and within_limits(run)
-        self.whole_state = self._decide() if self.open else not needed
+        self.testable = not self.traced and within_limits(run)
+        self.open = self.testable and not (needed or method == "state")
+        self.whole_state = self.explained if self.open else not needed
 
     @functools.cached_property
     def identification(self) -> Identification:
@@ -110,7 +112,9 @@ class Route:
             return self.request
         return self.request._replace(order=fitted.estimate.model.order)
 
-    def _decide(self) -> bool:
+    @functools.cached_property
+    def explained(self) -> bool:
+        """Whether the state route's model stands."""
         # The regression takes seconds to compile, and is slow to search for a delay. So the likelihood goes
         # first for one noisy column, which is seldom a whole state, and for several inputs of several delays.
         run, alone = self.runs[0], self.alone
@@ -128,11 +132,10 @@ class Route:
             )
 
     def _stands(self, regression: Regression, found: Identification, alone: bool) -> bool:
-        # Only a log that is too weak for a model of the whole state is too weak for any other.
-        if regression.code and (alone or regression.code != LearnStatus.UNCERTAIN):
+        if regression.code:
             return False
         # The regression's terms beyond those of one delay are idle if the likelihood does without them.
-        if alone and not regression.survey.model.plain and not found.status and found.fit([]).order == 1:
+        if alone and not regression.survey.model.plain and not found.status and found.bare.order == 1:
             return False
         # Averaging commits a log to one reading of its inputs, and one that looks smooth may have been held.
         hold = bool(regression.survey.model.hold)
@@ -143,7 +146,7 @@ class Route:
         if not alone and _white_as_it_is(guess, problem):
             return True
         own, white = _refitted(guess, regression.survey, problem)
-        if own is None or regression.code or (white and not alone):
+        if own is None or (white and not alone):
             return white
         # Instruments stand a disturbance that unseen feedback passes on, and the likelihood does not.
         instrumented = bool(regression.survey.disturbed) and not found.open_loop
@@ -162,7 +165,7 @@ class Route:
             return white or instrumented or (model.whole_state and found.status == LearnStatus.ONE_SINUSOID)
         # The likelihood may take a real plant's slow response for drift, which a replay of the log shows.
         if found.open_loop and self._replayed(regression.plant()) < _REPLAYS_BETTER * self._replayed(
-            found.fit([]).plant
+            found.bare.plant
         ):
             return True
         if _misses_the_start(guess, found.fitted.estimate, found.problem):

@@ -2,39 +2,32 @@
 
 import dataclasses
 import functools
-from typing import Any, NamedTuple
+from typing import Any
 
-import numpy as np
 from jaxtyping import ArrayLike
 
 from .. import checks
 from ..compiled.staging import eagerly
 from ..data.readings import BadReadings, screened
 from ..data.resampling import as_runs
-from ..design.lqg import lqg
-from ..design.lqr import lqr
-from ..identification.model import Kind
+from ..design.goal import Goal
 from ..learning.integrals import Integrals, integrals
 from ..learning.models.survey import Survey
 from ..learning.options import METHODS, Safeguards
 from ..learning.regression_fit import regression_fit
 from ..learning.sizes import best_design
 from ..linear.design import Design
-from ..linear.matrix_equations import Square
-from ..linear.plant import DelaySystem
 from ..linear.weights import integral_action
-from ..refusals import LearnStatus
-from ..results import JaxdelayError, Result, is_traced
+from ..refusals import Finding, LearnStatus
+from ..results import JaxdelayError
 from ..trajectory import Trajectory
-from ..validation.caution import Caution, OutputsReport, safest_best
 from ..validation.fit import Fit
-from ..validation.witness import STANDARD_ERRORS
-from . import traced
+from ..validation.report import OutputsReport
 from .choice import Regression, Route
-from .outputs import Identification, one_thread
+from .from_outputs import from_outputs
+from .from_state import from_state
+from .outputs import one_thread
 from .request import Request
-
-_TOO_WEAK = LearnStatus.UNCERTAIN, LearnStatus.NOT_CONVERGED, LearnStatus.FAR_FROM_OPTIMAL
 
 
 def learn(
@@ -59,8 +52,8 @@ def learn(
     """The controller that minimises the cost x'Q x + u'R u for the linear time-delay plant behind a log.
 
     If the log's columns x are the whole state, it is `policy_iteration` on the log's `integrals`. If not, it
-    is `lqg` on the plant from `identify`. The report says which. A log that does not show a controller to be
-    stabilising is refused, with the cause.
+    is `lqg` on the plant from `identify`. The report says which. Where the log does not show the optimum to
+    be stabilising, it is the best controller that is. A log that shows none is refused, with the cause.
 
     Args:
         data: A `Trajectory` or a list of them.
@@ -91,6 +84,7 @@ def learn(
     request = request._replace(given=None)
     Q, R = checks.weights(Q, R, runs[0].xs.shape[1], runs[0].us.shape[1])
     integral, integral_weight = integral_action(integral, integral_weight, Q, len(R))
+    goal = Goal(Q, R, integral_weight, integral, basis_size)
     # A basis size also serves the design on the outputs route, where other arguments call for that.
     sized = basis_size is not None and method is None and order is None and runs[0].loads is None
     state = method in METHODS or sized or initial is not None or safeguards != Safeguards()
@@ -109,26 +103,30 @@ def learn(
         with eagerly():
             return Regression.of_fit(*fitted()) if tau is None else Regression.of_integrals(built())
 
-    route = Route(runs, request, "state" if state else method, regression)
+    def solve(effort: Any) -> Design:
+        options: Any = {
+            "initial": initial,
+            "setpoint": setpoint,
+            "integral": integral,
+            "integral_weight": integral_weight,
+        }
+        design = best_design(built(), goal.Q, effort * goal.R, **options)
+        if tau is not None:
+            return design
+        found = fitted()[0].result.outcome
+        vague = found._replace(failed=found.status == LearnStatus.DELAY_NOT_FOUND)
+        return dataclasses.replace(design, result=Finding.first(vague, design.result.outcome))
+
+    route, design = Route(runs, request, "state" if state else method, regression), None
     if route.whole_state:
-        design = best_design(
-            built(),
-            Q,
-            R,
-            initial=initial,
-            setpoint=setpoint,
-            integral=integral,
-            integral_weight=integral_weight,
+        design = (
+            from_state(route, solve, goal, may_back_off=method != "paper")
+            if safeguards.verify
+            else solve(1.0)
         )
-        if tau is None:
-            vague = fitted()[0].result.code == LearnStatus.DELAY_NOT_FOUND
-            code = checks.namespace(design, vague).where(
-                vague, int(LearnStatus.DELAY_NOT_FOUND), design.result.code
-            )
-            design = dataclasses.replace(design, result=Result(code, LearnStatus))
-    if not route.whole_state or _needs_caution(route, design):
+    if design is None:
         with one_thread():
-            design = _from_outputs(route, _Goal(Q, R, integral_weight, integral, basis_size))
+            design = from_outputs(route, goal)
     design = _reporting(design, bad_readings) if any(bad_readings) else design
     return design.result.raise_if_failed(design) if throw else design
 
@@ -140,80 +138,3 @@ def _reporting(design: Design, bad_readings: BadReadings) -> Design:
     else:
         report = dataclasses.replace(report, bad_readings=bad_readings)
     return dataclasses.replace(design, report=report)
-
-
-def _needs_caution(route: Route, design: Design) -> bool:
-    """Whether to turn from the state route after all. One noisy column can hide a lag without showing it."""
-    if not route.open or route.runs[0].xs.shape[1] > 1 or is_traced(design):
-        return False
-    if not design.result.ok:
-        return int(design.result.code) in _TOO_WEAK or (route.alone and not route.identification.status)
-    if not route.alone or (found := route.identification).status:
-        return False
-    with one_thread():
-        law = design.controller.sample(float(found.log.dt))
-        if not law.is_stable(found.fit([]).plant):
-            return True
-        # Under feedback from outside the log, a gentler controller is no safer.
-        return not (found.problem.unseen_feedback or found.witness.judge(law).safe)
-
-
-class _Goal(NamedTuple):
-    """What a controller of the outputs route is designed for, checked."""
-
-    Q: Square
-    R: Square
-    integral_weight: Square | None
-    integral: tuple[int, ...]
-    basis_size: int | None
-
-    def design(self, plant: DelaySystem, filtered: bool, effort: Any = 1.0, noise: Any = 1.0) -> Design:
-        """With R and the sensors' noise times these factors."""
-        options: Any = {
-            "integral": self.integral,
-            "integral_weight": self.integral_weight,
-            "basis_size": self.basis_size,
-        }
-        if filtered:
-            return lqg(plant, self.Q, effort * self.R, caution=noise, throw=False, **options)
-        return lqr(plant, self.Q, effort * self.R, throw=False, **options)
-
-    def judged(self, found: Identification, plant: DelaySystem, filtered: bool) -> tuple[Design, Caution]:
-        """The whole state needs no filter, unless it has a slow disturbance or a load.
-
-        But a law without one acts at every frequency, where a hidden resonance may be. So it must have twice
-        the usual margin.
-        """
-        if found.fitted is None or found.status:
-            return self.design(plant, True), Caution()
-        weights = np.asarray(self.Q), np.asarray(self.R)
-        best = functools.partial(safest_best, witness=found.witness, dt=float(found.log.dt), weights=weights)
-        if not (filtered or plant.C is not None or plant.loads or found.fitted.estimate.model.of(Kind.RATE)):
-            design, caution = best(functools.partial(self.design, plant, False), rungs=0)
-            if caution.margin >= 2 * STANDARD_ERRORS:
-                return design, caution
-        return best(functools.partial(self.design, plant, True))
-
-
-def _from_outputs(route: Route, goal: _Goal) -> Design:
-    """Identify, design, and back off as far as the witness demands."""
-    runs = route.runs
-    if route.traced or is_traced(goal, route.request):
-
-        def judge(found: Identification, weights: Any) -> Caution:
-            return _Goal._make((*weights, *goal[3:])).judged(found, found.fit([]).plant, True)[1]
-
-        fit, caution = traced.identify(runs, route.structured, judge, goal[:3])
-        design = goal.design(fit.plant, True, caution.effort, caution.noise)
-    else:
-        fit = route.identification.fit(runs)
-        design, caution = goal.judged(route.identification, fit.plant, False)
-    xp = checks.namespace(design, fit.result, caution)
-    code = xp.where(caution.margin < STANDARD_ERRORS, int(LearnStatus.UNCERTAIN), 0)
-    code = xp.where(design.result.ok, code, int(LearnStatus.NOT_STABILISABLE))
-    result = Result(xp.where(fit.result.ok, code, fit.result.code), LearnStatus)
-    names = {name: getattr(runs[0], name) for name in ("state_names", "input_names", "load_names")}
-    controller = dataclasses.replace(design.controller, **names)
-    return Design(
-        controller, design.value, design.iterates, result, OutputsReport(fit, design.report, caution)
-    )

@@ -1,6 +1,7 @@
 """The outputs route: from a log to a fit by maximum likelihood. It runs on the host."""
 
 import contextlib
+import dataclasses
 import functools
 from typing import Any
 
@@ -9,20 +10,24 @@ import threadpoolctl
 
 from ..data.samples import prepare
 from ..identification import excitation, plants
+from ..identification.averaging import added_covariance
 from ..identification.elements import elements
 from ..identification.estimation import Estimate, Problem
-from ..identification.model import Kind, Model
+from ..identification.model import NONE, Kind, Model, Parameter
+from ..identification.neighbours import with_dropped_terms
 from ..identification.operating_point import operating_point
 from ..identification.plants import Arrays
 from ..identification.search import Search
 from ..identification.selection import search_for, select
-from ..refusals import LearnStatus
-from ..results import Result
+from ..linear.evidence import Evidence
+from ..linear.plant import DelaySystem, with_evidence
+from ..refusals import Finding, LearnStatus
 from ..trajectory import Trajectory
-from ..validation import adequacy
+from ..validation import adequacy, witness
 from ..validation.fit import Element, Fit, StandardErrors
-from ..validation.witness import Witness
 from .request import Log, Request
+
+_DRAWS, _FIXED = 12, ("x_op", "u_op", "load_rates", "band")
 
 _threads = functools.cache(threadpoolctl.ThreadpoolController)
 
@@ -40,7 +45,7 @@ class Identification:
     """
 
     def __init__(self, log: Log, request: Request):
-        self.log, self.request, self.samples = log, request, prepare(*log)
+        self.log, self.request, self.samples = log, request, prepare(*log[:4])
         self.start: Model | None = None
 
     @functools.cached_property
@@ -79,33 +84,51 @@ class Identification:
         return None if best is None else Fitted(best, self)
 
     @functools.cached_property
-    def status(self) -> LearnStatus:
+    def finding(self) -> Finding:
         if self.fitted is None:
-            return self.unusable or (LearnStatus.WRONG_ORDER if self.request.order else LearnStatus.TOO_SHORT)
-        refused = adequacy.refusal(
+            no_model = LearnStatus.WRONG_ORDER if self.request.order else LearnStatus.TOO_SHORT
+            return Finding.first((self.unusable or no_model).when(True))
+        tests = adequacy.fit_tests(
             self.fitted.estimate, self.problem, self.log.m, self.sinusoids, self.open_loop
         )
-        return refused or (LearnStatus.SUCCESS if self.fitted.point.held else LearnStatus.NO_EQUILIBRIUM)
+        return Finding.first(*tests, LearnStatus.NO_EQUILIBRIUM.when(not self.fitted.point.held))
+
+    @property
+    def status(self) -> LearnStatus:
+        return LearnStatus(int(self.finding.code))
 
     @functools.cached_property
-    def witness(self) -> Witness:
-        assert self.fitted is not None
-        return Witness(self.fitted.estimate, self.problem, self.open_loop)
+    def evidence(self) -> Evidence | None:
+        """A refused fit has none to offer."""
+        if self.fitted is None or self.status:
+            return None
+        return witness.evidence(self.fitted.estimate, self.fitted.wide, self.fitted.added, self.problem, self.log.m, self.open_loop)
+
+    @functools.cached_property
+    def bare(self) -> Fit:
+        """The fit without its evidence, its elements and its runs."""
+        p, m = self.samples.p, self.log.m
+        if self.fitted is None:
+            return as_fit(blank(p, p, m, self.log.loads, 1, 0), m, True, False, self.finding, [])
+        values = self.fitted.values
+        delayed = bool(values["Bd"][..., :m].any() or self.request.delayed_input)
+        return as_fit(values, m, self.fitted.estimate.model.whole_state, delayed, self.finding, [])
+
+    @property
+    def plant(self) -> DelaySystem:
+        return with_evidence(self.bare.plant, self.evidence)
 
     def fit(self, runs: list[Trajectory]) -> Fit:
-        code: Any = np.array(self.status, np.int32)
-        result, p, m = Result(code, LearnStatus), self.samples.p, self.log.m
-        if self.fitted is None:
-            return as_fit(blank(p, p, m, self.log.loads, 1, 0), m, True, False, result, runs)
-        values, estimate = self.fitted.values, self.fitted.estimate
-        delayed = bool(values["Bd"][..., :m].any() or self.request.delayed_input)
-        return as_fit(values, m, estimate.model.whole_state, delayed, result, runs, elements(estimate))
+        found = self.fitted.elements() if self.fitted else ()
+        return dataclasses.replace(self.bare, plant=self.plant, runs=runs, elements=found)
 
 
 class Fitted:
     """An estimate in the log's own units.
 
     Attributes:
+        added, covariance: What the choice of a structure adds to the estimate's covariance, and the sum.
+        wide: The estimate with the terms that it holds at zero.
         values: The numbers of a `Fit` by name. A standard error has the name of its entry, after a ±.
         slopes: The derivatives of the plant's numbers in the estimate's free parameters.
     """
@@ -113,15 +136,20 @@ class Fitted:
     def __init__(self, estimate: Estimate, found: Identification):
         likelihood, log, p, m = estimate.likelihood, found.samples, found.samples.p, found.log.m
         model, self.estimate = estimate.model, estimate
+        self.added = added_covariance(estimate, found.problem)
+        self.covariance = estimate.covariance + self.added
+        self.wide = with_dropped_terms(estimate, found.problem.undelayed)
         self.point = point = operating_point(likelihood, m, found.request.setpoint)
         arrays = functools.partial(plants.arrays, model, log, likelihood.sensor_variance, found.problem.given)
-        values, self.slopes = plants.with_slopes(estimate, arrays)
-        errors = plants.standard_errors(estimate, self.slopes) | {
+        self.arrays, (values, self.slopes) = arrays, plants.with_slopes(estimate, arrays)
+        errors = plants.standard_errors(self.covariance, self.slopes) | {
             "y_op": point.error[:p],
             "u_op": point.error[p:],
         }
         # Coloured noise can stand in for all of a sensor's white noise, but a faster tick would meet it.
-        least = (0.1 * likelihood.deviations * log.scale[:p]) ** 2 * log.step * log.time_unit
+        # And no sensor is better than its resolution.
+        rounding = found.log.resolution**2 / 12 / log.factor
+        least = np.maximum((0.1 * likelihood.deviations * log.scale[:p]) ** 2, rounding) * log.step * log.time_unit
         disturbed, test = bool(model.of(Kind.SIZE)), estimate.whiteness
         self.values = values | {f"±{name}": error for name, error in errors.items()}
         self.values |= {
@@ -135,6 +163,27 @@ class Fitted:
             "residual": likelihood.deviations,
             "misfit": (likelihood.deviations * np.sqrt(test.share) * test.rejected).max(),
         }
+
+    def elements(self) -> tuple[Element, ...]:
+        wide, errors = self.wide.model, np.sqrt(self.wide.covariance.diagonal())
+        paths = [key for key in wide.of(Kind.INPUT) if key.delay != NONE and not wide.delay(key.delay)]
+        prompt = {key.signal: errors[wide.free.index(Parameter(Kind.DELAY, signal=key.delay))] for key in paths}
+        return elements(self.estimate, self.covariance, prompt)
+
+    def draws(self) -> Arrays:
+        """`values` for seeded draws from the estimate's distribution, along a new first axis."""
+        model, root = self.estimate.model, np.linalg.cholesky(self.covariance)
+        changes = np.random.default_rng(0).standard_normal((_DRAWS, len(root))) @ root.T
+        # The logarithm of a disturbance that the log hardly shows has a huge error, and yet a bound above.
+        reach = np.where([key.kind >= Kind.SENSOR for key in model.free], 2, np.inf)
+        stack = np.tile(self.estimate.likelihood.stack[0], (_DRAWS, 1))
+        stack[:, [key not in model.fixed for key in model.values]] += np.clip(changes, -reach, reach)
+        drawn = self.arrays(stack)
+        drawn |= {"tau": np.abs(drawn["tau"]), "V_d": np.maximum(drawn["V_d"], self.values["V_d"] / 4)}
+        return {
+            name: np.broadcast_to(self.values[name], (_DRAWS, *np.shape(self.values[name])))
+            for name in _FIXED
+        } | drawn
 
 
 def blank(n: int, p: int, m: int, loads: int, delays: int, filter_states: int) -> Arrays:
@@ -167,9 +216,8 @@ def as_fit(
     m: int,
     whole_state: bool,
     delayed_input: bool,
-    result: Result,
+    result: Finding,
     runs: list[Trajectory],
-    found: tuple[Element, ...] = (),
 ) -> Fit:
     """From `Fitted.values`, for m inputs."""
     plant, B, Bd = plants.as_plant(values, m, whole_state, delayed_input), values["±B"], values["±Bd"]
@@ -187,5 +235,5 @@ def as_fit(
     )
     hold, disturbed = values["hold"] > 0, values["disturbed"] > 0
     return Fit(
-        plant, errors, hold, disturbed, values["residual"], values["misfit"], result, runs, found, "outputs"
+        plant, errors, hold, disturbed, values["residual"], values["misfit"], result, runs, (), "outputs"
     )

@@ -5,6 +5,7 @@ delays and spare states of the disturbance have no effect. It gives the numbers 
 derivatives in the log's samples come from the host too, for the structure that was chosen.
 """
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -19,11 +20,14 @@ from ..identification.neighbours import MOST_FILTER_STATES
 from ..identification.plants import Arrays
 from ..identification.selection import MOST_SAMPLES
 from ..identification.sensitivity import sensitivity
-from ..refusals import LearnStatus
-from ..results import JaxdelayError, Result
+from ..linear.caution import Caution
+from ..linear.evidence import Evidence, from_lists, shapes
+from ..linear.plant import with_evidence
+from ..refusals import Finding, LearnStatus, Outcome
+from ..results import JaxdelayError
 from ..trajectory import Trajectory
-from ..validation.caution import Caution
 from ..validation.fit import Fit
+from ..validation.terms import MOST_CHANGES
 from .outputs import Fitted, Identification, as_fit, blank, one_thread
 from .request import Log, Request
 
@@ -40,7 +44,9 @@ def identify(
         )
     delays = p * (log.m + log.loads) + 1 if request.given is None else len(request.given)
     empty = blank(order, p, log.m, log.loads, delays, MOST_FILTER_STATES * p)
-    empty |= {"held": np.zeros(log.m + log.loads), "caution": np.array(Caution()), "code": np.zeros(())}
+    empty |= {"held": np.zeros(log.m + log.loads), "outcome": np.zeros(len(Outcome._fields))}
+    no_evidence = _blank_evidence(order, p, log.m, 1 + delays + log.m + log.loads)
+    empty |= _named("evidence", no_evidence) | _named("caution", Caution())
 
     def on_host(slopes: bool, stretches: Any, fixed: Any, bound: Any, numbers: Any) -> Any:
         stretches, (dt, given, setpoint), bound, numbers = jax.tree.map(
@@ -52,8 +58,8 @@ def identify(
         )
         with one_thread():
             values, jacobian = _results(found, empty, slopes)
-            if judge and not values["code"]:
-                values["caution"] = np.array(judge(found, numbers), float)
+            if judge and not values["outcome"][0]:
+                values |= _named("caution", judge(found, numbers))
         return _flat(values), jacobian
 
     def call(slopes: bool, stretches: Any, *rest: Any) -> Any:
@@ -83,11 +89,25 @@ def identify(
         (log.dt, request.given, request.setpoint), name="A fit from outputs, in ts, tau and setpoint,"
     )
     values = unflatten(results(log.stretches, fixed, *jax.lax.stop_gradient((request.longest, numbers))))
-    code = jnp.where(uneven, int(LearnStatus.UNEVEN_TRACED), values["code"].astype(np.int32))
-    fit = as_fit(
-        values, log.m, order == p, request.delayed_input is not False, Result(code, LearnStatus), runs
+    result = Finding.first(LearnStatus.UNEVEN_TRACED.when(uneven), Outcome(*values["outcome"]))
+    fit = as_fit(values, log.m, order == p, request.delayed_input is not False, result, runs)
+    evidence, caution = (
+        jax.tree.unflatten(jax.tree.structure(tree), [values[key] for key in _named(name, tree)])
+        for name, tree in (("evidence", no_evidence), ("caution", Caution()))
     )
-    return fit, Caution(*values["caution"])
+    return dataclasses.replace(fit, plant=with_evidence(fit.plant, evidence)), caution
+
+
+def _named(name: str, tree: Any) -> Arrays:
+    return {f"{name} {k}": np.asarray(leaf, float) for k, leaf in enumerate(jax.tree.leaves(tree))}
+
+
+def _blank_evidence(n: int, p: int, m: int, delays: int) -> Evidence:
+    """For a plant that does nothing."""
+    lists = jax.tree.map(
+        np.zeros, shapes(n, p, m, delays, MOST_CHANGES), is_leaf=lambda node: isinstance(node, tuple)
+    )
+    return from_lists(lists | dict.fromkeys(("tick", "duration", "step"), 1.0), p, m)
 
 
 def _flat(values: Arrays) -> np.ndarray:
@@ -99,13 +119,16 @@ def _results(found: Identification, empty: Arrays, slopes: bool) -> tuple[Arrays
     """The results at their fixed shapes, and their Jacobian, which has no columns without `slopes`."""
     results = {name: value.copy() for name, value in empty.items()}
     jacobians = {name: np.zeros((slopes * found.log.numbers, *value.shape)) for name, value in empty.items()}
-    results["code"] += found.status
+    results["outcome"] += np.array(found.finding.outcome)
     if (fitted := found.fitted) is not None and len(fitted.values["tau"]) > len(empty["tau"]):
-        results["code"] = np.array(LearnStatus.DELAY_NOT_FOUND)
+        results["outcome"] = np.array(LearnStatus.DELAY_NOT_FOUND.when(True))
     elif fitted is not None:
         results["A_d"] /= found.samples.time_unit
         results["tau"] += fitted.values["tau"][-1]
-        _fill(results, fitted.values | {"held": np.array(found.samples.held)})
+        _fill(
+            results,
+            fitted.values | {"held": np.array(found.samples.held)} | _named("evidence", found.evidence),
+        )
         if slopes:
             _fill(jacobians, _jacobians(found, fitted))
             last = len(fitted.values["tau"]) - 1

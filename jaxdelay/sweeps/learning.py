@@ -20,7 +20,7 @@ from ..linear.controller import Controller, require_fit
 from ..linear.cost import excess
 from ..linear.design import Design
 from ..linear.plant import DelaySystem, require_plant
-from ..results import JaxdelayError, is_traced
+from ..results import JaxdelayError, Result, is_traced
 from ..trajectory import Trajectory
 from .axes import MAX_CELLS
 from .grid import sweep
@@ -110,7 +110,7 @@ def _sorted_options(options: dict[str, Any]) -> list[dict[str, Any]]:
 def _truth(plant: DelaySystem, weights: Any, largest: int) -> tuple[DelaySystem, int]:
     """The plant with static delays, and a basis size that resolves both it and the learned kernels."""
     require_fit((len(weights[1]), len(weights[0])), require_plant(plant))
-    size = max(lqr(plant, *weights).value.lifting.size, largest + 4)
+    size = max(lqr(plant.replaced(evidence=None), *weights).value.lifting.size, largest + 4)
     return eqx.tree_at(lambda plant: plant.tau, plant, tuple(plant.tau.tolist())), size
 
 
@@ -136,8 +136,8 @@ def _cells(
         return policy_iteration(built.resized(size), *weights, throw=False, **options[1])
 
     designs = jax.vmap(solve)(sizes)
-    laws = designs.controller
-    values = {"K0": laws.K0, "K1": laws.K1.weights, "Ku": laws.Ku.weights, "result": designs.result}
+    laws, result = designs.controller, Result(designs.result.code, designs.result.statuses)
+    values = {"K0": laws.K0, "K1": laws.K1.weights, "Ku": laws.Ku.weights, "result": result}
     return (
         values
         if truth is None

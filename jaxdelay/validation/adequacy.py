@@ -6,6 +6,9 @@ show, so it is enough that the model explains them. Feedback from other signals 
 columns hardly show, and it passes disturbances on to the input in a way that biases any fit.
 """
 
+import math
+from collections.abc import Iterator
+
 import numpy as np
 
 from ..data.samples import Samples
@@ -14,55 +17,57 @@ from ..identification.estimation import Estimate, Problem, significance
 from ..identification.model import Kind
 from ..identification.residuals import whiteness
 from ..identification.state_space import modes
-from ..refusals import LearnStatus
+from ..linear.robustness import Robustness
+from ..refusals import LearnStatus, Outcome, Test
 
-# The share of a rejected model's errors that the inputs may predict.
-_MOST_SHARE = 0.1
 # An input's effect, in standard errors. Unless it is steps, a resonance can find a few of them by chance.
 _LEAST_SIGNIFICANCE = 7
 
 
-def refusal(fit: Estimate, problem: Problem, m: int, sinusoids: int, open_loop: bool) -> LearnStatus:
+def fit_tests(fit: Estimate, problem: Problem, m: int, sinusoids: int, open_loop: bool) -> list[Outcome]:
     """For a log with m inputs, of which the poorest consists of this many sinusoids."""
-    model = fit.model
-    if min(significance(fit, j) for j in range(m)) <= _LEAST_SIGNIFICANCE * (not open_loop):
-        return LearnStatus.INEFFECTIVE_INPUT
-    if model.longest_delay >= 0.999 * problem.ceiling:
-        return LearnStatus.DELAY_NOT_FOUND
+    model, unit = fit.model, problem.log.time_unit
     # A model must leave some of the log's numbers over, to be tested by.
     unknowns = len(set(model.of(Kind.DENOMINATOR, Kind.INPUT, Kind.OUTPUT, Kind.DELAY)) - model.fixed)
-    if sinusoids < excitation.MANY and 2 * sinusoids < unknowns / (model.p * m) + 3:
-        return LearnStatus.ONE_SINUSOID
-    return LearnStatus.SUCCESS if open_loop else _hidden_mode(fit, problem.unseen_feedback)
+    return [
+        Test.WALD.at_least(
+            min(significance(fit, j) for j in range(m)), 1e-9 if open_loop else _LEAST_SIGNIFICANCE
+        ),
+        Test.DELAY_BOUND.at_most(model.longest_delay * unit, 0.999 * problem.ceiling * unit),
+        Test.PERSISTENCE.at_least(
+            sinusoids, math.ceil((unknowns / (model.p * m) + 3) / 2), sinusoids < excitation.MANY
+        ),
+        *([] if open_loop else _hidden_mode(fit, problem.unseen_feedback)),
+    ]
 
 
-def _hidden_mode(fit: Estimate, unseen_feedback: bool) -> LearnStatus:
-    model, log = fit.model, fit.likelihood.log
+def loop_tests(loop: Robustness) -> list[Outcome]:
+    return [Test.MARGIN.at_least(loop.margin), Test.SMALL_GAIN.at_most(loop.parasitic_gain)]
+
+
+def _hidden_mode(fit: Estimate, unseen_feedback: bool) -> Iterator[Outcome]:
+    model, log, hidden = fit.model, fit.likelihood.log, LearnStatus.UNSEEN_FEEDBACK
     reached, growth = model.reaches().any(1), modes(model)[0].real.max() * log.duration
     # Over the length of the log, a mode with a growth between these neither dies away nor runs away.
     lasting, unstable = growth > -3, growth > 3
     if (rejected := fit.whiteness.rejected & reached).any():
+        yield Test.BREUSCH_GODFREY.at_most(
+            fit.whiteness.share[rejected].max(), 0, unseen_feedback and lasting
+        )
         by_inputs = fit.whiteness.share - whiteness(fit.likelihood, inputs=False).share
-        if unstable or (unseen_feedback and lasting) or by_inputs[rejected].max() > _MOST_SHARE:
-            return LearnStatus.UNEXPLAINED
+        yield Test.BREUSCH_GODFREY.at_most(by_inputs[rejected].max(), where=unseen_feedback or unstable)
     fastest = max(np.abs(np.roots(model.denominator(b))).max() for b in model.blocks)
     # An input that acts within a sample is the feedback law, read backwards.
-    if model.imitates and fastest * log.step > np.pi and model.longest_delay < log.step:
-        return LearnStatus.UNSEEN_FEEDBACK
-    if not unseen_feedback:
-        return LearnStatus.SUCCESS
-    # A rational approximation can be right on the imaginary axis and wrong about the poles to its right.
-    if lasting and not model.is_plain:
-        return LearnStatus.UNSEEN_FEEDBACK
-    # Below its pole, an unstable lag looks like a lead.
-    if model.imitates and fastest > 3 * _bandwidth(log):
-        return LearnStatus.UNSEEN_FEEDBACK
-    # Sims's test: errors that foretell the input were fed back, or are a mode that runs backwards in time.
-    if model.of(Kind.RATE) and (
-        unstable or whiteness(fit.likelihood, ahead=True).p_value[reached].min() < 1e-3
-    ):
-        return LearnStatus.UNSEEN_FEEDBACK
-    return LearnStatus.SUCCESS
+    yield hidden.when(model.imitates and fastest * log.step > np.pi and model.longest_delay < log.step)
+    if unseen_feedback:
+        # A rational approximation can be right on the imaginary axis and wrong about the poles to its right.
+        yield hidden.when(lasting and not model.is_plain)
+        # Below its pole, an unstable lag looks like a lead.
+        yield hidden.when(model.imitates and fastest > 3 * _bandwidth(log))
+        # Errors that foretell the input were fed back, or are a mode that runs backwards in time.
+        if model.of(Kind.RATE):
+            yield Test.SIMS.at_least(whiteness(fit.likelihood, ahead=True).p_value[reached].min())
+            yield hidden.when(unstable)
 
 
 def _bandwidth(log: Samples) -> float:

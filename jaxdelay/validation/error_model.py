@@ -15,6 +15,7 @@ in.
 """
 
 import itertools
+from typing import NamedTuple
 
 import numpy as np
 import scipy.linalg
@@ -26,72 +27,72 @@ from ..linear.discrete import Filter, in_blocks
 
 # The standard deviations of the prior's smooth and detailed parts that the marginal likelihood chooses from.
 _SMOOTH, _DETAILED = 0.5 * 4.0 ** np.arange(3), np.r_[0, 0.1 * 4.0 ** np.arange(4)]
-# This much of the loop's return difference must be spare, however certain the rest.
-_SPARE = 0.2
 
 Edges = Int[np.ndarray, " bins+1"]
 
 
-class ErrorModel:
-    """Γ and Δ over `memory` samples, at the frequencies `omega` per sample."""
+class RelativeErrors(NamedTuple):
+    """The posterior of Δ / (1 - Γ), and the phase of det(I - Γ). `square` is the unconjugated variance."""
 
-    def __init__(self, likelihood: Likelihood, memory: int, omega: Float[np.ndarray, " omega"]):
-        p, (channels, ages) = likelihood.log.p, map(np.array, likelihood.predictor[4:])
-        self.inputs = np.unique(channels)[p:] - p
-        self.reached = likelihood.model.reaches()[:, self.inputs]
-        fine, coarse = (lag_edges(memory, per_octave) for per_octave in (4, 1))
-        edges, smooth = [fine], [_spread(fine, coarse)]
-        for j in self.inputs:
-            # The bins are narrowest at the model's own delay, and reach back to the present.
-            age = ages[channels == p + j].min()
-            own, wide = (np.unique(np.maximum(np.r_[-one, 0, one], -age)) for one in (fine, coarse))
-            edges.append(own)
-            smooth.append(_spread(own, wide))
-        posteriors = [_posterior(gram, smooth) for gram in self._grams(likelihood, edges)]
-        self.weights, self.roots = (np.array(part) for part in zip(*posteriors, strict=True))
-        self.own_bins, *self.input_bins = (_bins(one, omega) for one in edges)
+    mean: Complex[np.ndarray, "omega p inputs"]
+    variance: Float[np.ndarray, "omega p inputs"]
+    square: Complex[np.ndarray, "omega p inputs"]
+    phase: Float[np.ndarray, " omega"]
 
-    def _grams(self, likelihood: Likelihood, edges: list[Edges]) -> Float[np.ndarray, "p bins+1 bins+1"]:
-        """For each error, the sums of products of its regressors and, last, itself."""
-        (F, G, C, _, channels, _), p = likelihood.predictor, likelihood.log.p
-        unit = likelihood.variance**-0.5
-        shown = Filter(F[:1], G[:1], unit * likelihood.whitening[:1] @ C[:1], np.zeros((1, p, len(channels))))
-        grams = []
-        for run, errors in likelihood.errors():
-            z, kept = likelihood.signals(run), slice(run.y.shape[1] - errors.shape[1], run.y.shape[1])
-            alone = [in_blocks(z * np.equal(channels, p + j)[:, None], shown.length) for j in self.inputs]
-            vs = np.array([shown(one, 0.0)[0, :, : kept.stop] for one in alone]).swapaxes(0, 1)
-            for error, own in zip(unit * errors, vs * self.reached[..., None], strict=True):
-                inputs = (past_means(v[None], bins)[:, kept] for v, bins in zip(own, edges[1:], strict=True))
-                rows = np.vstack([past_means(error[None], edges[0]), *inputs, error])
-                rows -= rows.mean(1, keepdims=True)
-                grams.append(rows @ rows.T)
-        return np.reshape(grams, (-1, p, *grams[0].shape)).sum(0)
 
-    def margins(self, shown: Complex[np.ndarray, "omega p inputs p"]) -> Float[np.ndarray, " omega"]:
-        """A loop's distance from instability, in standard errors. It is zero throughout for an unstable one.
-
-        `shown` is the loop's response from the errors to each input's part in each error.
-        """
-        shown, eye, k = (
-            shown[:, :, self.inputs] * self.reached[..., None],
-            np.eye(len(self.weights)),
-            self.own_bins.shape[1],
+def relative_errors(
+    likelihood: Likelihood, memory: int, omega: Float[np.ndarray, " omega"]
+) -> RelativeErrors:
+    """With Γ and Δ over `memory` samples, at the frequencies `omega` per sample."""
+    p, (channels, ages) = likelihood.log.p, map(np.array, likelihood.predictor[4:])
+    inputs = np.unique(channels)[p:] - p
+    fine, coarse = (lag_edges(memory, per_octave) for per_octave in (4, 1))
+    edges, smooth = [fine], [_spread(fine, coarse)]
+    for j in inputs:
+        # The bins are narrowest at the model's own delay, and reach back to the present.
+        age = ages[channels == p + j].min()
+        own, wide = (np.unique(np.maximum(np.r_[-one, 0, one], -age)) for one in (fine, coarse))
+        edges.append(own)
+        smooth.append(_spread(own, wide))
+    posteriors = [_posterior(gram, smooth) for gram in _grams(likelihood, inputs, edges)]
+    # Each bin's part in the weights' mean, and then in their independent errors.
+    table = np.array([np.c_[weights, root] for weights, root in posteriors])
+    parts = np.split(table, np.cumsum([len(one) - 1 for one in edges[:-1]]), 1)
+    Gamma, *Deltas = (
+        (_bins(one, omega) @ part).swapaxes(0, 1) for one, part in zip(edges, parts, strict=True)
+    )
+    colour, shape = 1 - Gamma[..., :1], (len(omega), p, likelihood.log.m)
+    mean, variance, square = np.zeros(shape, complex), np.zeros(shape), np.zeros(shape, complex)
+    for j, Delta in zip(inputs, Deltas, strict=True):
+        ratio = Delta * likelihood.model.reaches()[:, j, None] / colour
+        # An error in Γ alone changes the disturbance and not the loop, so it counts only through Δ.
+        changes = ratio[..., 1:] + ratio[..., :1] * Gamma[..., 1:] / colour
+        mean[..., j], variance[..., j], square[..., j] = (
+            ratio[..., 0],
+            (abs(changes) ** 2).sum(2),
+            (changes**2).sum(2),
         )
-        by_inputs = np.concatenate(
-            [bins[:, None, :, None] * shown[:, :, None, j] for j, bins in enumerate(self.input_bins)], 2
-        )
-        colour = 1 - self.own_bins @ self.weights[:, :k].T
-        error = (self.weights[:, None, k:] @ by_inputs)[:, :, 0] / colour[..., None]
-        # How log |det| changes with each error's weights. An error in Γ alone changes the disturbance and not
-        # the loop, so it counts only through Δ.
-        changes = np.concatenate([self.own_bins[:, None, :, None] * error[:, :, None], by_inputs], 2)
-        inverse = np.linalg.inv(eye - error) / colour[:, None]
-        slopes = (changes @ inverse.mT[..., None])[..., 0].real
-        spread = np.linalg.norm(slopes.swapaxes(0, 1) @ self.roots, axis=(0, 2))
-        room = np.maximum(1 - _SPARE / np.abs(np.linalg.eigvals(eye - error)).min(1), 0)
-        phase = np.unwrap(np.angle(np.linalg.det(eye - error) * colour.prod(1)))
-        return room / (spread + 1e-300) * (np.abs(phase[[0, -1]]).max() < np.pi / 2)
+    return RelativeErrors(mean, variance, square, np.unwrap(np.angle(colour.prod((1, 2)))))
+
+
+def _grams(
+    likelihood: Likelihood, inputs: np.ndarray, edges: list[Edges]
+) -> Float[np.ndarray, "p bins+1 bins+1"]:
+    """For each error, the sums of products of its regressors and, last, itself."""
+    (F, G, C, _, channels, _), p = likelihood.predictor, likelihood.log.p
+    unit, reached = likelihood.variance**-0.5, likelihood.model.reaches()[:, inputs]
+    shown = Filter(F[:1], G[:1], unit * likelihood.whitening[:1] @ C[:1], np.zeros((1, p, len(channels))))
+    grams = []
+    for run, errors in likelihood.errors():
+        z, kept = likelihood.signals(run), slice(run.y.shape[1] - errors.shape[1], run.y.shape[1])
+        alone = [in_blocks(z * np.equal(channels, p + j)[:, None], shown.length) for j in inputs]
+        vs = np.array([shown(one, 0.0)[0, :, : kept.stop] for one in alone]).swapaxes(0, 1)
+        for error, own in zip(unit * errors, vs * reached[..., None], strict=True):
+            pasts = (past_means(v[None], bins)[:, kept] for v, bins in zip(own, edges[1:], strict=True))
+            rows = np.vstack([past_means(error[None], edges[0]), *pasts, error])
+            rows -= rows.mean(1, keepdims=True)
+            grams.append(rows @ rows.T)
+    return np.reshape(grams, (-1, p, *grams[0].shape)).sum(0)
 
 
 def _spread(fine: Edges, coarse: Edges) -> Float[np.ndarray, "fine coarse"]:

@@ -12,7 +12,8 @@ from ..data.readings import BadReadings
 from ..design.assumptions import spectrum
 from ..linear.design import Report, in_words
 from ..linear.plant import DelaySystem
-from ..results import JaxdelayError, Result
+from ..refusals import Finding
+from ..results import JaxdelayError
 from ..trajectory import Trajectory
 from .replay import replay
 
@@ -93,7 +94,7 @@ class Fit(Report):
     disturbed: Array
     residual: Float[Array, " p"]
     misfit: Array
-    result: Result
+    result: Finding
     runs: list[Trajectory] = eqx.field(repr=False)
     elements: tuple[Element, ...] = ()
     route: str = eqx.field(static=True, default="state")
@@ -115,8 +116,7 @@ class Fit(Report):
             raise JaxdelayError(
                 'This fit has no model of its disturbance. Call identify with method="outputs".'
             )
-        densities = [spectrum(plant, own, one) + own.V.diagonal() for one in omega.ravel()]
-        return np.reshape(densities, (*omega.shape, plant.p))
+        return spectrum(plant, own, omega) + own.V.diagonal()
 
     def replay(self) -> list[tuple[Trajectory, Trajectory]]:
         """Pairs of (logged, simulated) stretches. An unstable plant restarts from the log now and then."""

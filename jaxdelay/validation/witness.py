@@ -1,111 +1,95 @@
-"""A sampled controller judged on the log that its plant was fitted to. A model cannot vouch for itself."""
+"""The evidence of a log about a plant fitted by likelihood. A model cannot vouch for itself."""
 
-from typing import NamedTuple
+import functools
+from typing import Any
 
 import numpy as np
+import scipy.signal
 from jaxtyping import Complex, Float
 
 from ..identification.estimation import Estimate, Problem
-from ..linear.plant import on_host
-from ..linear.sampled import SampledController
-from .error_model import ErrorModel
-from .term_errors import TermErrors
+from ..identification.model import Kind, Model
+from ..identification.plants import arrays, with_slopes
+from ..identification.predictor import Likelihood
+from ..identification.state_space import modes
+from ..linear.evidence import BANDS, Evidence, ModelError, Terms, as_pairs, frequencies
+from . import parasitics
+from .error_model import relative_errors
+from .terms import as_terms, few_changes
 
-# A loop must be this many standard errors from instability.
-STANDARD_ERRORS = 3.0
-_FREQUENCIES = 800
 
+def evidence(fit: Estimate, wide: Estimate, added: np.ndarray, problem: Problem, m: int, open_loop: bool) -> Evidence:
+    """For a log with m inputs besides its loads.
 
-class Verdict(NamedTuple):
-    """How a loop does on the witness.
-
-    Attributes:
-        margin: Its least distance from instability, in standard errors. It is zero for an unstable loop.
-        frequency: Where that is, in radians per unit of time.
-        outputs, inputs: Their covariances in the loop on the fitted model, with the sensors' noise.
+    `wide` is the fit with the terms that it holds at zero, and `added` is its covariance beyond Fisher's.
     """
-
-    margin: float
-    frequency: float
-    outputs: Float[np.ndarray, "p p"]
-    inputs: Float[np.ndarray, "m m"]
-
-    @property
-    def safe(self) -> bool:
-        return self.margin >= STANDARD_ERRORS
-
-
-class Witness:
-    """The evidence of one log.
-
-    Attributes:
-        may_hide_a_mode: Whether feedback may have held down an unstable mode that the model lacks: it came
-            from outside the log, or the model leaves errors that are not white.
-    """
-
-    def __init__(self, fit: Estimate, problem: Problem, open_loop: bool):
-        likelihood = fit.likelihood
-        self.may_hide_a_mode = problem.unseen_feedback or (not open_loop and bool(fit.unexplained))
-        self.log = log = likelihood.log
-        samples, self.tick = round(log.duration / log.step), log.step * log.time_unit
-        self.omega = omega = np.geomspace(0.1 / samples, np.pi, _FREQUENCIES)  # per sample
-        # Such a mode shows as an error with a long memory.
-        memory = samples // 4 if problem.unseen_feedback else min(samples // 12, round(4 / log.step))
-        self.relative = ErrorModel(likelihood, memory, omega)
-        self.terms = TermErrors(fit, omega / self.tick, open_loop, problem.undelayed)
-
-        F, G, C, _, channels, ages = likelihood.predictor
-        taps = np.exp(-1j * np.outer(omega, ages))[..., None] * np.eye(log.p + log.m)[channels]
-        predicted = C[0] @ np.linalg.solve(
-            np.exp(1j * omega)[:, None, None] * np.eye(F.shape[1]) - F[0], G[0] @ taps
-        )
-        whiten = likelihood.whitening[0] / likelihood.variance**0.5
-        # The errors, of unit variance, are from_y y - from_u u.
-        self.from_y, self.from_u = (
-            whiten @ (np.eye(log.p) - predicted[..., : log.p]),
-            whiten @ predicted[..., log.p :],
-        )
-
-    def judge(self, law: SampledController) -> Verdict:
-        """The law must stabilise the fitted model."""
-        omega, p, m = self.omega, self.log.p, len(law.u_op)
-        y_unit, u_unit = self.log.scale[:p], self.log.scale[p : p + m]
-        # The law holds its output for its own tick, and the predictor assumes a hold of the log's.
-        own = omega * law.dt / self.tick
-        held = _response(on_host(law), own) * np.exp(-0.5j * own)[:, None, None]
-        feedback = held * np.exp(0.5j * omega)[:, None, None] * y_unit / u_unit[:, None]
-        y = np.linalg.inv(self.from_y - self.from_u[..., :m] @ feedback)
-        u = feedback @ y
-        shown = self.from_u[..., None] * np.pad(u, ((0, 0), (0, self.log.m - m), (0, 0)))[:, None]
-        margins = np.minimum(self.relative.margins(shown), self.terms.margins(held))
-
-        def covariance(response: np.ndarray, unit: np.ndarray) -> np.ndarray:
-            return (
-                np.trapezoid((response @ response.conj().mT).real, omega, axis=0)
-                / np.pi
-                * np.outer(unit, unit)
-            )
-
-        # An unstable loop has no margin anywhere, so the frequency is then where it acts most.
-        worst = margins.argmin() if margins.any() else np.abs(shown).max((1, 2, 3)).argmax()
-        return Verdict(margins.min(), omega[worst] / self.tick, covariance(y, y_unit), covariance(u, u_unit))
+    likelihood, log = fit.likelihood, fit.likelihood.log
+    step, duration = log.step * log.time_unit, log.duration * log.time_unit
+    # A log without feedback shows that the plant's own poles do not grow. With it, they may be anywhere that
+    # the fit allows.
+    growth = 2 * max(modes(fit.model)[0].real.max(), 0) + (3 / log.duration if open_loop else 1)
+    # An unstable mode that unseen feedback held down would show as errors that are not white, or as drift.
+    hidden = problem.unseen_feedback and (fit.unexplained or fit.model.of(Kind.RATE))
+    numbers: Any = np.array([step / log.factor, duration, step, growth / log.time_unit, bool(hidden)])
+    tick, *_, growth, hidden = numbers
+    error = _model_error(likelihood, problem, m, frequencies(duration, step) * step)
+    return Evidence(tick, numbers[1], numbers[2], _parasitics(likelihood, m), growth, hidden, _terms(fit.model, wide, added, m), error)
 
 
-def _response(law: SampledController, omega: np.ndarray) -> Complex[np.ndarray, "omega m p"]:
-    """From the outputs to u, at these frequencies per tick."""
-    (m, p), columns, back = law.feedforward.shape, len(law.origin), np.exp(-1j * omega)[:, None, None]
+def _predictor(likelihood: Likelihood, omega: np.ndarray) -> list[Complex[np.ndarray, "omega p channels"]]:
+    """M and N at these frequencies per sample, where the errors M y - N u are white and of unit variance."""
+    (F, G, C, _, channels, ages), log = likelihood.predictor, likelihood.log
+    taps = np.exp(-1j * np.outer(omega, ages))[..., None] * np.eye(log.p + log.m)[channels]
+    predicted = C[0] @ np.linalg.solve(
+        np.exp(1j * omega)[:, None, None] * np.eye(F.shape[1]) - F[0], G[0] @ taps
+    )
+    whiten = likelihood.whitening[0] / likelihood.variance**0.5
+    return [whiten @ (np.eye(log.p) - predicted[..., : log.p]), whiten @ predicted[..., log.p :]]
 
-    def polynomial(taps: Float[np.ndarray, "taps m columns"]) -> np.ndarray:
-        used = np.flatnonzero(taps.any((1, 2)))
-        return sum((back**k * taps[k] for k in used), 0 * back * np.zeros(taps.shape[1:]))
 
-    integrators = law.dt * back / (1 - back) * law.Ki @ np.eye(p)[list(law.integral)]
-    on_y = polynomial(np.asarray(law.x_taps)[..., :p]) + integrators
-    on_u = np.eye(m) + back * polynomial(np.asarray(law.u_taps))
-    if (observer := law.observer) is not None:
-        entries = (
-            back ** (np.array(observer.ages)[:, None] + 1) * np.eye(columns + m)[list(observer.channels)]
-        )
-        seen = observer.C @ np.linalg.solve(np.eye(len(observer.A)) - back * observer.A, observer.B @ entries)
-        on_y, on_u = on_y + seen[..., :p], on_u + seen[..., columns:]
-    return -np.linalg.solve(on_u, on_y)
+def _parasitics(likelihood: Likelihood, m: int) -> Float[np.ndarray, "bands m"]:
+    model, powers = likelihood.model, np.zeros((len(BANDS), m))
+    for run, errors in likelihood.errors():
+        changes = np.diff(run.u[:m, -errors.shape[1] :])
+        # A change near the end has no time to show its effect. Near the start it has, if the past is known.
+        taper = scipy.signal.windows.tukey(changes.shape[1], 0.2)
+        taper[: len(taper) // 2] **= model.skip is not None
+        powers += parasitics.band_powers(changes * taper)
+    shown = (np.abs(_predictor(likelihood, BANDS)[1][..., :m]) ** 2).sum(1)
+    return parasitics.bound(powers, powers * shown, adaptable=4)
+
+
+def _terms(model: Model, wide: Estimate, added: np.ndarray, m: int) -> Terms:
+    plant, slopes = with_slopes(wide, functools.partial(arrays, wide.model, wide.likelihood.log, 1.0, None))
+    # No feedback acts on a part that the inputs do not reach, so the bounded log vouches for its poles.
+    reached = model.reaches()[[output for output, order in model.blocks.values() for _ in range(order)]]
+    slopes |= {name: slopes[name] * reached.any(1, keepdims=True) for name in ("A", "Ad")}
+    # The widened model lists the fit's own parameters first.
+    covariance = wide.covariance + np.pad(added, (0, len(wide.covariance) - len(added)))
+    root = few_changes(len(covariance)) @ np.linalg.cholesky(covariance).T
+    stacks = {
+        name: np.concatenate([plant[name][None], np.tensordot(root, slopes[name], 1)]) for name in plant
+    }
+    return as_terms(
+        *(stacks[name] for name in ("tau", "A", "Ad", "C")), stacks["B"][..., :m], stacks["Bd"][..., :m]
+    )
+
+
+def _model_error(likelihood: Likelihood, problem: Problem, m: int, omega: np.ndarray) -> ModelError:
+    """`omega` is per sample. Above Nyquist's frequency the log says nothing, and only the parasitics count."""
+    log, below = likelihood.log, omega <= np.pi
+    samples = round(log.duration / log.step)
+    # An unstable mode that feedback held down shows as an error with a long memory.
+    memory = samples // 4 if problem.unseen_feedback else min(samples // 12, round(4 / log.step))
+    errors, (M, N) = relative_errors(likelihood, memory, omega[below]), _predictor(likelihood, omega[below])
+    # The predictor's inputs are held for a sample, and the controller brings its own hold.
+    N = N[..., :m] / log.scale[log.p : log.p + m] * np.exp(0.5j * omega[below])[:, None, None]
+    parts = (
+        as_pairs(log.scale[: log.p, None] * np.linalg.inv(M)),
+        as_pairs(errors.mean[..., :m] * N),
+        errors.variance[..., :m] * np.abs(N) ** 2,
+        as_pairs(errors.square[..., :m] * N**2),
+    )
+    spare = (0, np.count_nonzero(~below))
+    padded = [np.pad(part, [spare] + [(0, 0)] * (part.ndim - 1)) for part in parts]
+    return ModelError(*padded, np.pad(errors.phase, spare, "edge"))

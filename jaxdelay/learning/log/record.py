@@ -15,6 +15,7 @@ from ...compiled.staging import pieces
 from ...data.resampling import Stretch, even_stretches
 from ...results import JaxdelayError
 from ...trajectory import Trajectory
+from ...validation.parasitics import band_powers
 from .cells import CELLS_PER_SPAN, STRIDE, Cells, decimate
 
 _MOST_CHANNELS = 100
@@ -42,6 +43,8 @@ class Record(NamedTuple):
     centred: float  # 1 to allow for an offset, else 0
     uneven: Bool[Array, ""]
     units: Units
+    cells: Float[Array, ""]  # how many are filled
+    powers: Float[Array, "bands m"]  # the inputs' sums of squares in the bands of the evidence
 
     @property
     def n(self) -> int:
@@ -77,6 +80,8 @@ def condition(runs: list[Trajectory], longest_delay: Any, *, offset: bool = True
         float(offset),
         uneven,
         Units(mean, scale, span),
+        (cells.stretch >= 0).sum(),
+        _powers(cells),
     )
 
 
@@ -101,6 +106,21 @@ def _standardised(cells: Cells, offset: bool) -> tuple[Cells, Array, Array, Arra
     us /= scale[n:, None]
     held /= scale[n:, None]
     return cells._replace(rows=[xs, us, held]), mean * offset, scale, moving
+
+
+def _powers(cells: Cells) -> Float[Array, "bands m"]:
+    """A long log is judged by parts of it. The changes fade in and out over a delay, so that no edge counts."""
+    some = cells if len(cells.stretch) < 2**15 else cells.sample()
+    xp, us, stretch = checks.namespace(some), some.rows[1][:, : some.filled], some.stretch[: some.filled]
+    edges = xp.pad((stretch[1:] != stretch[:-1]) | (stretch[1:] < 0), CELLS_PER_SPAN, constant_values=True)
+    ramp = np.hanning(CELLS_PER_SPAN + 1)
+    near = xp.convolve(edges * 1.0, np.ones(CELLS_PER_SPAN + 1), "valid") > 0
+    taper = 1 - xp.convolve(near * 1.0, ramp / ramp.sum(), "valid")
+    return (
+        band_powers((us[:, 1:] - us[:, :-1]) * taper)
+        * (cells.stretch >= 0).sum()
+        / xp.maximum((stretch >= 0).sum(), 1)
+    )
 
 
 def _noise(stretches: list[Stretch]) -> Float[Array, " n"]:

@@ -32,6 +32,7 @@ class Survey(NamedTuple):
     misfit: Float[Array, ""]  # the share of a derivative that is neither explained, noise nor a disturbance
     inputs: Inputs
     unsettled: Bool[Array, ""]  # whether another lag could explain more
+    intensity: Float[Array, " n"]  # the variance per cell of a white disturbance on each derivative
 
 
 def allowed_structures(runs: list[Trajectory], record: Record, delayed_input: bool | None) -> Any:
@@ -117,7 +118,7 @@ def _quiet_fit(
     model = model._replace(bias=jnp.maximum(model.bias - 1.5 * white, 0))
     slow = slow_misfit(record, model, wide, intensity)
     settled = model.fits & model.plain & (slow < 0.01)
-    return Survey(model, disturbed, open_loop, jnp.maximum(_misfit(model), slow), inputs, ~settled)
+    return Survey(model, disturbed, open_loop, jnp.maximum(_misfit(model), slow), inputs, ~settled, intensity)
 
 
 @jax.jit

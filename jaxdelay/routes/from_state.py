@@ -1,0 +1,81 @@
+"""`learn` on a log of the whole state: policy iteration, held to the best evidence that the log gives."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+
+from ..design.cautious import Trial
+from ..design.goal import Goal
+from ..linear.caution import EFFORT, Attempt, best_safe
+from ..linear.design import Design
+from ..linear.plant import DelaySystem
+from ..refusals import Finding, LearnStatus, Test
+from ..results import is_traced
+from ..validation.adequacy import loop_tests
+from .choice import Route
+from .outputs import one_thread
+
+# A log that fails in these ways may still support a gentler controller, or a fit by likelihood.
+_TOO_WEAK = LearnStatus.UNCERTAIN, LearnStatus.NOT_CONVERGED, LearnStatus.FAR_FROM_OPTIMAL
+
+
+def from_state(
+    route: Route, solve: Callable[[Any], Design], goal: Goal, *, may_back_off: bool
+) -> Design | None:
+    """The design, or None if the outputs route should take the log. `solve` takes a factor on R."""
+    design = solve(1.0)
+    if is_traced(design):
+        return design
+    status = int(design.result.code)
+    if not status and route.regress().exact:
+        return design
+    with one_thread():
+        # One noisy column can hide a lag without showing it, so the likelihood's fit is always its witness.
+        alone = route.open and route.alone
+        if _converged(design) or (status in _TOO_WEAK and may_back_off and not alone):
+            plant = _witness(route, design)
+            if isinstance(plant, Finding):
+                return dataclasses.replace(design, result=plant)
+            design = _held_to(plant, design, solve, goal, may_back_off and not alone)
+        retry = not design.result.ok and (alone or (route.open and status in (0, *_TOO_WEAK)))
+        return None if retry and not route.identification.status else design
+
+
+def _converged(design: Any) -> bool:
+    """Whether it passed every test but the estimate of its loop at the tick, which is now made exactly."""
+    return bool(design.result.ok or design.result.test == Test.HOLD)
+
+
+def _witness(route: Route, design: Any) -> DelaySystem | Finding:
+    """The plant to judge on: the regression's if that explains the log, else the likelihood's or its refusal."""
+    if route.testable and (route.alone or not route.explained):
+        if not route.identification.status:
+            return route.identification.plant
+        if not route.explained:
+            return route.identification.finding
+    return jax.device_get(design.controller.plant)
+
+
+def _held_to(
+    plant: DelaySystem, first: Any, solve: Callable[[Any], Design], goal: Goal, back_off: bool
+) -> Design:
+    trial = Trial(plant, goal.Q, goal.R)
+
+    def attempt(effort: float, _: float) -> Attempt:
+        one = first if effort == 1 else solve(effort)
+        return trial(one, _converged(one))
+
+    assert plant.evidence is not None
+    design, caution = best_safe(attempt, EFFORT if back_off and not plant.evidence.may_hide_a_mode else ())
+    if not _converged(design):
+        return design
+    if not _converged(first):
+        caution = caution._replace(optimum=caution.optimum._replace(margin=min(first.report.margin, 2.99)))
+    return dataclasses.replace(
+        design,
+        controller=dataclasses.replace(design.controller, plant=plant),
+        result=Finding.first(*loop_tests(caution.loop)),
+        report=dataclasses.replace(design.report, caution=caution),
+    )

@@ -74,7 +74,7 @@ def rows(seed):
     """Every log goes to `learn`, and to one of the other routes, which take turns."""
     threadpool_limits(1, "blas")
     # Compiled programs would otherwise pile up until the system refuses to map more.
-    if len(jax.extend.backend.get_backend().live_executables()) > 150:
+    if len(jax.extend.backend.get_backend().live_executables()) > 300:
         jax.clear_caches()
     case, other = hazards.draw(seed), OTHERS[seed // len(hazards.KINDS) % len(OTHERS)]
     return [{"seed": seed} | judged(route, case) for route in (learn, other)]

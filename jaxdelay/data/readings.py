@@ -41,7 +41,9 @@ class BadReadings(NamedTuple):
         kinds = "in spikes", "with a value such as -999", "from a stuck or clipped sensor"
         parts = [f"{count:,} {kind}" for count, kind in zip(self[:3], kinds, strict=True) if count]
         rounded = f"{self.coarse} of the sensors round by more than their noise, which counts as noise too"
-        return [("bad readings", f"left out: {', '.join(parts)}")] * bool(parts) + [("quantisation", rounded)] * bool(self.coarse)
+        return [("bad readings", f"left out: {', '.join(parts)}")] * bool(parts) + [
+            ("quantisation", rounded)
+        ] * bool(self.coarse)
 
 
 def screened(runs: list[Trajectory]) -> tuple[list[Trajectory], BadReadings]:
@@ -49,7 +51,9 @@ def screened(runs: list[Trajectory]) -> tuple[list[Trajectory], BadReadings]:
     if is_traced(runs):
         return runs, BadReadings()
     kept, counts = zip(*map(_screened, runs), strict=True)
-    return list(kept), BadReadings(*np.sum(counts, 0).tolist())._replace(coarse=int(np.count_nonzero(resolutions(runs))))
+    return list(kept), BadReadings(*np.sum(counts, 0).tolist())._replace(
+        coarse=int(np.count_nonzero(resolutions(runs)))
+    )
 
 
 def resolutions(runs: list[Trajectory]) -> Float[np.ndarray, " columns"]:
@@ -57,9 +61,14 @@ def resolutions(runs: list[Trajectory]) -> Float[np.ndarray, " columns"]:
     found = np.zeros(runs[0].xs.shape[1])
     for j, column in enumerate([] if is_traced(runs) else max((run.xs for run in runs), key=len)[:20_000].T):
         steps = np.abs(np.diff(column))
-        if np.count_nonzero(steps) < min(0.7 * len(steps), len(steps) - _REPEATS) and len(levels := np.unique(column)) > 3:
+        if (
+            np.count_nonzero(steps) < min(0.7 * len(steps), len(steps) - _REPEATS)
+            and len(levels := np.unique(column)) > 3
+        ):
             step = np.median(gaps := np.diff(levels))
-            found[j] = step * (np.mean(np.abs(gaps / step - 1) < 0.2) > 0.6 and np.median(steps[steps > 0]) < 1.5 * step)
+            found[j] = step * (
+                np.mean(np.abs(gaps / step - 1) < 0.2) > 0.6 and np.median(steps[steps > 0]) < 1.5 * step
+            )
     return found
 
 

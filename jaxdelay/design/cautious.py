@@ -31,14 +31,14 @@ class Trial:
         self.sampled = SampledPlant(plant.evidence, float(plant.evidence.tick))
         self.spectra: tuple[Response, Square] | None = None
 
-    def law(self, controller: Controller) -> SampledController | None:
-        """The controller at the tick, unless it destabilises the fitted plant there."""
+    def law(self, controller: Controller, stable: bool = False) -> SampledController | None:
+        """The controller at the tick, unless it destabilises the fitted plant there. It may be known `stable`."""
         try:
             law = controller.sample(self.sampled.dt, back_off=False)
         except JaxdelayError:
             return None
         # A law with an observer was designed for this tick.
-        return law if law.observer is not None or law.decay_rate(self.plant) > 0 else None
+        return law if stable or law.observer is not None or law.decay_rate(self.plant) > 0 else None
 
     def cost(self, controller: Controller, K: Response) -> float:
         """The mean cost under the disturbances of the first design, or else under white noise at the inputs."""
@@ -51,9 +51,9 @@ class Trial:
         outputs, inputs = self.sampled.covariances(K, *(self.spectra or (G @ G.conj().mT, 0 * self.Q)))
         return float(np.vdot(self.Q, outputs) + np.vdot(self.R, inputs))
 
-    def __call__(self, design: Design, usable: bool) -> Attempt:
+    def __call__(self, design: Design, usable: bool, stable: bool = False) -> Attempt:
         controller = known(design.controller)
-        if not usable or (law := self.law(controller)) is None:
+        if not usable or (law := self.law(controller, stable)) is None:
             return Attempt(design, Robustness(frequency=np.pi / self.sampled.dt))
         K = response(law, self.sampled.omega)
         return Attempt(design, self.sampled.robustness(K), self.cost(controller, K))

@@ -7,6 +7,8 @@ cannot be told from chance at all, so it counts at even odds.
 """
 
 import dataclasses
+from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 import scipy.special
@@ -16,38 +18,86 @@ from . import edits
 from .estimation import Budget, Estimate, Problem, estimate, likelihood_of, regularised
 from .model import NONE, Kind, Model, Parameter
 
-# Floating-point operations for all rivals together, a few tenths of a second's worth.
+# Floating-point operations for the rivals of one kind, a few tenths of a second's worth.
 _WORK = 2e9
 _CYCLES = 3
 
+Covariance = Float[np.ndarray, "free free"]
 
-def added_covariance(fit: Estimate, problem: Problem) -> Float[np.ndarray, "free free"]:
-    """What the rivals add to `fit.covariance`."""
-    model, problem = fit.model, problem._replace(log=fit.likelihood.log)
-    added, budget = _from_drift(fit) / 2, Budget(_WORK)
-    for rival, keys in _rivals(model, problem):
-        if budget.left < fit.likelihood.work or not keys:
-            continue
-        if (other := estimate(rival, problem, tolerance=0.5, budget=budget)) is None:
-            continue
-        gained = fit.likelihood.deviance - other.likelihood.deviance
-        weight = scipy.special.expit(gained / 2 - len(rival.free) + len(model.free))
-        own, its = ([one.free.index(key) for key in keys] for one in (model, rival))
-        moved = np.array([other.model.values[key] - model.values[key] for key in keys])
-        # A rival's own errors mean nothing where its further lag has vanished.
-        if rival.order == model.order:
-            added[np.ix_(own, own)] += weight * _beyond(other.covariance[np.ix_(its, its)], fit.covariance[np.ix_(own, own)])
-        added[np.ix_(own, own)] += weight * np.outer(moved, moved)
+
+def from_loads(fit: Estimate, problem: Problem) -> Covariance:
+    """What slow loads that the fit lacks add to its covariance."""
+    model, step, added = fit.model, fit.likelihood.log.step, _from_drift(fit) / 2
+    slow = {key.signal for key in model.of(Kind.RATE) if model.values[key] < 0}
+    sizes = [key for key in model.of(Kind.SIZE) if key.signal in slow]
+    loaded = {key.power if key.block == NONE else model.blocks[key.block].output for key in sizes}
+    rivals = [
+        (edits.with_disturbance(model, step, Parameter(Kind.SIZE, b), at=0.1, rate=0.1), _terms(model))
+        for output, b in _driven(model).items()
+        if output not in loaded
+    ]
+    for weight, own, moved, covariance in _fitted(fit, problem, rivals):
+        added[own] += weight * (np.outer(moved, moved) + _beyond(covariance, fit.covariance[own]))
     return added
 
 
-def _from_drift(fit: Estimate) -> Float[np.ndarray, "free free"]:
+def from_lags(fit: Estimate, problem: Problem) -> Covariance:
+    """What lags that the fit lacks add to the covariance of its dead times. They hardly change its response."""
+    model, step, added, rivals = fit.model, fit.likelihood.log.step, np.zeros_like(fit.covariance), []
+    for b in () if model.of(Kind.OUTPUT) else model.blocks:
+        used = {path.delay for path in edits.paths(model, b)}
+        if delays := [key for key in model.free if key.kind == Kind.DELAY and key.signal in used]:
+            fastest = 1 / max(np.abs(np.roots(model.denominator(b))).max(), 0.3)
+            rivals.append(
+                (edits.with_lag(model, b, max(min(model.values[delays[0]], fastest) / 4, step / 2)), delays)
+            )
+    for weight, own, moved, _ in _fitted(fit, problem, rivals):
+        added[own] += weight * np.outer(moved, moved)
+    return added
+
+
+def _fitted(
+    fit: Estimate, problem: Problem, rivals: list[tuple[Model, list[Parameter]]]
+) -> Iterator[tuple[float, Any, np.ndarray, np.ndarray]]:
+    """Each rival's weight and, for the parameters that it shares: their places, changes and covariance."""
+    model, budget = fit.model, Budget(_WORK)
+    for rival, keys in rivals:
+        if budget.left > fit.likelihood.work and (
+            other := estimate(rival, problem._replace(log=fit.likelihood.log), tolerance=0.5, budget=budget)
+        ):
+            gained = fit.likelihood.deviance - other.likelihood.deviance
+            own, its = (np.ix_(*[[one.free.index(key) for key in keys]] * 2) for one in (model, rival))
+            moved = np.array([other.model.values[key] - model.values[key] for key in keys])
+            yield (
+                scipy.special.expit(gained / 2 - len(rival.free) + len(model.free)),
+                own,
+                moved,
+                other.covariance[its],
+            )
+
+
+def _driven(model: Model) -> dict[int, int]:
+    """For each output that the inputs move directly, a block that they enter."""
+    return {model.blocks[path.block].output: path.block for path in edits.paths(model)}
+
+
+def _from_drift(fit: Estimate) -> Covariance:
     """What a load would add that doubles each output's spectrum at a few cycles over the log."""
     model, log, added = fit.model, fit.likelihood.log, np.zeros_like(fit.covariance)
-    for b in {model.blocks[path.block].output: path.block for path in edits.paths(model)}.values():
-        model = edits.with_disturbance(model, log.step, Parameter(Kind.SIZE, b), at=2 * np.pi * _CYCLES / log.duration, rate=1 / log.duration)
+    for b in _driven(model).values():
+        model = edits.with_disturbance(
+            model,
+            log.step,
+            Parameter(Kind.SIZE, b),
+            at=2 * np.pi * _CYCLES / log.duration,
+            rate=1 / log.duration,
+        )
     held = frozenset(model.values) - set(keys := _terms(fit.model))
-    if fit.likelihood.work < _WORK and keys and (rival := likelihood_of(dataclasses.replace(model, fixed=held), log)):
+    if (
+        fit.likelihood.work < _WORK
+        and keys
+        and (rival := likelihood_of(dataclasses.replace(model, fixed=held), log))
+    ):
         own = np.ix_(*[[fit.model.free.index(key) for key in rival.model.free]] * 2)
         added[own] = _beyond(np.linalg.inv(regularised(rival.derivatives()[1])), fit.covariance[own])
     return added
@@ -55,25 +105,6 @@ def _from_drift(fit: Estimate) -> Float[np.ndarray, "free free"]:
 
 def _terms(model: Model) -> list[Parameter]:
     return [key for key in model.free if key.kind < Kind.SENSOR and key.kind != Kind.ENTRY]
-
-
-def _rivals(model: Model, problem: Problem) -> list[tuple[Model, list[Parameter]]]:
-    """Each with the parameters that mean the same in it."""
-    step, rivals = problem.log.step, []
-    slow = {key.signal for key in model.of(Kind.RATE) if model.values[key] < 0}
-    drifting = {model.blocks[key.block].output if key.block != NONE else key.power for key in model.of(Kind.SIZE) if key.signal in slow}
-    for b, block in model.blocks.items():
-        if not (paths := edits.paths(model, b)):
-            continue
-        if block.output not in drifting:
-            drifting.add(block.output)
-            loaded = edits.with_disturbance(model, step, Parameter(Kind.SIZE, b), at=0.1, rate=0.1)
-            rivals.append((loaded, _terms(model)))
-        delays = [key for key in model.free if key.kind == Kind.DELAY and key.signal in {path.delay for path in paths}]
-        if delays and not model.of(Kind.OUTPUT):
-            fastest = 1 / max(np.abs(np.roots(model.denominator(b))).max(), 0.3)
-            rivals.append((edits.with_lag(model, b, max(min(model.values[delays[0]], fastest) / 4, step / 2)), delays))
-    return rivals
 
 
 def _beyond(wide: np.ndarray, narrow: np.ndarray) -> np.ndarray:

@@ -14,7 +14,9 @@ from .model import NONE, Kind, Model, Parameter
 from .plants import Arrays, standard_errors, with_slopes
 
 
-def elements(fit: Estimate, covariance: Float[np.ndarray, "free free"], prompt: dict[int, float]) -> tuple[Element, ...]:
+def elements(
+    fit: Estimate, covariance: Float[np.ndarray, "free free"], prompt: dict[int, float]
+) -> tuple[Element, ...]:
     """One for each input that moves an output. There are none unless every path is that simple.
 
     `prompt` has the standard error of each input's dead time, where the fit holds that at zero.

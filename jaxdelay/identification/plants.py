@@ -72,9 +72,7 @@ def with_slopes(fit: Estimate, function: Callable[[np.ndarray], Arrays]) -> tupl
 
 def standard_errors(covariance: Float[np.ndarray, "free free"], slopes: Arrays) -> Arrays:
     """By the delta method."""
-    squares = {
-        name: (slope * np.tensordot(covariance, slope, 1)).sum(0) for name, slope in slopes.items()
-    }
+    squares = {name: (slope * np.tensordot(covariance, slope, 1)).sum(0) for name, slope in slopes.items()}
     return {name: np.sqrt(np.maximum(square, 0)) for name, square in squares.items()}
 
 

@@ -26,6 +26,9 @@ from .models.point_delays import GIVEN, STRUCTURES
 from .models.pruning import Pruned, pruned
 from .models.survey import Survey, allowed_structures, survey
 
+# The search goes this far beyond a bound on the delay, which may be the delay itself.
+_ROOM = 1.15
+
 
 def regression_fit(
     runs: list[Trajectory],
@@ -39,7 +42,7 @@ def regression_fit(
     searched = tau is None
     if searched and max_tau is None:
         max_tau = checks.namespace(runs).asarray([run.ts[-1] - run.ts[0] for run in runs]).max() / 10
-    ends = distinct_delays(checks.delays(max_tau, "max_tau") if searched else tau)
+    ends = distinct_delays(_ROOM * checks.delays(max_tau, "max_tau") if searched else tau)
 
     def look(ends: Any) -> tuple[Cells, Record, Survey]:
         cells, record = condition(runs, ends[-1])

@@ -82,7 +82,7 @@ class SampledPlant:
         self.hold, self.G = _hold(omega * dt), _response(terms, 1j * omega)
         images = _hold(folded.ravel() * dt) * _response(terms, 1j * folded.ravel() + 1e-9 * omega[0])
         self.sampled = images.reshape(-1, *self.G.shape).sum(0)
-        # Fast poles matter only through the loop. So the loop's characteristic function is measured against
+        # Fast poles matter only through the loop. So the loop's characteristic function may be measured against
         # the plant's own, on a line to the right of that one's roots.
         self.own = _moves(terms, 1j * omega + evidence.growth, 0 * self.G.mT)
 
@@ -93,8 +93,8 @@ class SampledPlant:
     def robustness(self, K: Response) -> Robustness:
         """K is the law's response at `omega`. It must stabilise the fitted plant."""
         evidence, reach = self.evidence, self._to_inputs(K)
-        moves = _moves(evidence.terms, 1j * self.omega, self.hold * K) - self.own
-        margins = 1 / (np.linalg.norm(moves, axis=1) + 1e-300)
+        moves = _moves(evidence.terms, 1j * self.omega, self.hold * K)
+        margins = 1 / (np.linalg.norm([moves, moves - self.own], axis=2).min(0) + 1e-300)
         if evidence.model_error is not None:
             margins = np.minimum(margins, _margins(evidence.model_error, reach))
         bound = parasitic_bound(evidence.parasitics, self.omega * evidence.step)
@@ -126,6 +126,21 @@ def _at(terms: Terms, s: np.ndarray) -> tuple[np.ndarray, Response, Response]:
 
 def _response(terms: Terms, s: np.ndarray) -> Response:
     return terms.C[0] @ np.linalg.solve(*_at(terms, s)[1:])
+
+
+def response_changes(
+    terms: Terms, omega: np.ndarray
+) -> tuple[Response, Complex[np.ndarray, "changes omega p m"]]:
+    """The plant's frequency response, and its changes."""
+    s = 1j * omega
+    lags, characteristic, B = _at(terms, s)
+    seen, x = terms.C[0] @ (inverse := np.linalg.inv(characteristic)), inverse @ B
+    late = -s[:, None] * lags * terms.tau[1:, None]
+    dA, dB = (
+        np.einsum("wd,kdij->kwij", lags, one[1:]) + np.tensordot(late, one[0], 1)
+        for one in (terms.A, terms.B)
+    )
+    return seen @ B, seen @ (dA @ x + dB) + terms.C[1:, None] @ x
 
 
 def _moves(terms: Terms, s: np.ndarray, K: Response) -> Float[np.ndarray, "omega changes"]:

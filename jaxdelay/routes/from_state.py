@@ -61,13 +61,14 @@ def _witness(route: Route, design: Any) -> DelaySystem | Finding:
 def _held_to(
     plant: DelaySystem, first: Any, solve: Callable[[Any], Design], goal: Goal, back_off: bool
 ) -> Design:
-    trial = Trial(plant, goal.Q, goal.R)
+    assert plant.evidence is not None
+    trial, own = Trial(plant, goal.Q, goal.R), plant.evidence.model_error is None
 
     def attempt(effort: float, _: float) -> Attempt:
         one = first if effort == 1 else solve(effort)
-        return trial(one, _converged(one))
+        # A design that succeeded has passed the small-gain test for the hold, on its own plant.
+        return trial(one, _converged(one), stable=own and bool(one.result.ok))
 
-    assert plant.evidence is not None
     design, caution = best_safe(attempt, EFFORT if back_off and not plant.evidence.may_hide_a_mode else ())
     if not _converged(design):
         return design

@@ -10,7 +10,7 @@ import threadpoolctl
 
 from ..data.samples import prepare
 from ..identification import excitation, plants
-from ..identification.averaging import added_covariance
+from ..identification.averaging import from_lags, from_loads
 from ..identification.elements import elements
 from ..identification.estimation import Estimate, Problem
 from ..identification.model import NONE, Kind, Model, Parameter
@@ -102,7 +102,14 @@ class Identification:
         """A refused fit has none to offer."""
         if self.fitted is None or self.status:
             return None
-        return witness.evidence(self.fitted.estimate, self.fitted.wide, self.fitted.added, self.problem, self.log.m, self.open_loop)
+        return witness.evidence(
+            self.fitted.estimate,
+            self.fitted.wide,
+            self.fitted.added,
+            self.problem,
+            self.log.m,
+            self.open_loop,
+        )
 
     @functools.cached_property
     def bare(self) -> Fit:
@@ -127,7 +134,8 @@ class Fitted:
     """An estimate in the log's own units.
 
     Attributes:
-        added, covariance: What the choice of a structure adds to the estimate's covariance, and the sum.
+        added: What the loads that the model may lack add to the estimate's covariance.
+        covariance: That of the standard errors, which counts the lags that it may lack too.
         wide: The estimate with the terms that it holds at zero.
         values: The numbers of a `Fit` by name. A standard error has the name of its entry, after a ±.
         slopes: The derivatives of the plant's numbers in the estimate's free parameters.
@@ -136,8 +144,8 @@ class Fitted:
     def __init__(self, estimate: Estimate, found: Identification):
         likelihood, log, p, m = estimate.likelihood, found.samples, found.samples.p, found.log.m
         model, self.estimate = estimate.model, estimate
-        self.added = added_covariance(estimate, found.problem)
-        self.covariance = estimate.covariance + self.added
+        self.added = from_loads(estimate, found.problem)
+        self.covariance = estimate.covariance + self.added + from_lags(estimate, found.problem)
         self.wide = with_dropped_terms(estimate, found.problem.undelayed)
         self.point = point = operating_point(likelihood, m, found.request.setpoint)
         arrays = functools.partial(plants.arrays, model, log, likelihood.sensor_variance, found.problem.given)
@@ -149,7 +157,11 @@ class Fitted:
         # Coloured noise can stand in for all of a sensor's white noise, but a faster tick would meet it.
         # And no sensor is better than its resolution.
         rounding = found.log.resolution**2 / 12 / log.factor
-        least = np.maximum((0.1 * likelihood.deviations * log.scale[:p]) ** 2, rounding) * log.step * log.time_unit
+        least = (
+            np.maximum((0.1 * likelihood.deviations * log.scale[:p]) ** 2, rounding)
+            * log.step
+            * log.time_unit
+        )
         disturbed, test = bool(model.of(Kind.SIZE)), estimate.whiteness
         self.values = values | {f"±{name}": error for name, error in errors.items()}
         self.values |= {
@@ -167,12 +179,14 @@ class Fitted:
     def elements(self) -> tuple[Element, ...]:
         wide, errors = self.wide.model, np.sqrt(self.wide.covariance.diagonal())
         paths = [key for key in wide.of(Kind.INPUT) if key.delay != NONE and not wide.delay(key.delay)]
-        prompt = {key.signal: errors[wide.free.index(Parameter(Kind.DELAY, signal=key.delay))] for key in paths}
+        prompt = {
+            key.signal: errors[wide.free.index(Parameter(Kind.DELAY, signal=key.delay))] for key in paths
+        }
         return elements(self.estimate, self.covariance, prompt)
 
     def draws(self) -> Arrays:
         """`values` for seeded draws from the estimate's distribution, along a new first axis."""
-        model, root = self.estimate.model, np.linalg.cholesky(self.covariance)
+        model, root = self.estimate.model, np.linalg.cholesky(self.estimate.covariance + self.added)
         changes = np.random.default_rng(0).standard_normal((_DRAWS, len(root))) @ root.T
         # The logarithm of a disturbance that the log hardly shows has a huge error, and yet a bound above.
         reach = np.where([key.kind >= Kind.SENSOR for key in model.free], 2, np.inf)

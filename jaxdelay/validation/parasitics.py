@@ -9,7 +9,8 @@ import functools
 from typing import Any, NamedTuple
 
 import numpy as np
-from jaxtyping import Array, Float
+import scipy.linalg
+from jaxtyping import Array, Complex, Float
 
 from .. import checks
 from ..linear.evidence import BANDS
@@ -40,59 +41,55 @@ def band_powers(changes: Float[Array, "m samples"]) -> Bands:
 
 
 class _Rivals(NamedTuple):
-    """Each rival's relative error Δ over each band, and the band's own moments."""
-
     natural: Float[np.ndarray, " rivals"]
     damping: Float[np.ndarray, " rivals"]
-    square: Float[np.ndarray, "rivals bands"]  # the mean of |Δ|²
-    along: Float[np.ndarray, "4 rivals bands"]  # the mean of Re Δ (jω)ᵏ*, which the plant's terms can follow
-    moments: Float[np.ndarray, "4 4 bands"]
+    error: Float[np.ndarray, "rivals 2*bands"]  # the relative error's real parts, then its imaginary ones
     gone: Float[np.ndarray, "rivals bands"]  # whether the rival passes little of the band
-    peak: Float[np.ndarray, "rivals bands"]  # the largest |Δ|, once a dead time has taken up the rival's lag
+    peak: Float[np.ndarray, "rivals bands"]  # the largest error, once a dead time has taken up its lag
+    filled: Float[np.ndarray, "rivals bands"]  # the root-mean-square error over the largest
 
 
 @functools.cache
 def _rivals() -> _Rivals:
-    count, within = len(BANDS), 2 ** (np.arange(-8, 8) / 64)
-    x, z = 1j * 2 ** (np.arange(1 - count, count) / 4)[:, None] * within, _DAMPINGS[:, None, None]
-    H, powers = 1 / (1 + 2 * z * x + x**2), (1j * within) ** np.arange(4)[:, None]
-    error, ratios = -(2 * z * x + x**2) * H, count - 1 + np.arange(count) - np.arange(count)[:, None]
-
-    def table(by_ratio: np.ndarray) -> np.ndarray:
-        return by_ratio[:, ratios].reshape(-1, count)
-
-    along = [table((error * power.conj()).real.mean(2)) * BANDS**k for k, power in enumerate(powers)]
-    scales = BANDS ** np.add.outer(np.arange(4), np.arange(4))[..., None]
-    return _Rivals(
-        np.tile(BANDS, len(_DAMPINGS)),
-        _DAMPINGS.repeat(count),
-        table((abs(error) ** 2).mean(2)),
-        np.array(along),
-        (powers @ powers.conj().T).real[..., None] / len(within) * scales,
-        table(abs(H).max(2) < 0.25) * 1.0,
-        table(abs(H * np.exp(2 * z * x) - 1).max(2)),
-    )
+    damping, natural = _DAMPINGS.repeat(len(BANDS)), np.tile(BANDS, len(_DAMPINGS))
+    x, z = 1j * BANDS / natural[:, None], damping[:, None]
+    H = 1 / (1 + 2 * z * x + x**2)
+    # A sharp peak fills only the share π z of its frequency, which is less than a band.
+    filled = np.where(x == 1j, np.minimum(np.pi * z / np.log(2**0.25), 1) ** 0.5, 1)
+    error, peak = -(2 * z * x + x**2) * H * filled, abs(H * np.exp(2 * z * x) - 1)
+    return _Rivals(natural, damping, np.c_[error.real, error.imag], 1.0 * (abs(H) < 0.25), peak, filled)
 
 
-def bound(powers: Bands, information: Bands, adaptable: int) -> Bands:
+def bound(
+    powers: Bands, information: Bands, changes: Complex[np.ndarray, "m bands k"] | None = None
+) -> Bands:
     """The largest relative error in each band, of any rival that the log does not rule out.
 
     Args:
         powers: From `band_powers`.
         information: The deviance that a relative error of one in each band would cause.
-        adaptable: How many terms of a Taylor series in s the fit could have absorbed. Two are a gain and a
-            dead time, and further ones stand for its poles and zeros.
+        changes: The fit's relative changes along independent errors of one standard deviation. It can absorb
+            a rival through these, and always through a gain and a dead time.
     """
     xp, rivals = checks.namespace(powers, information), _rivals()
-    gram: Any = (rivals.moments[:adaptable, :adaptable] @ information).T
-    unit = (xp.diagonal(gram, axis1=1, axis2=2)[..., None] + 1e-300) ** -0.5
-    along = (rivals.along[:adaptable] @ information).transpose(2, 0, 1) * unit
-    absorbed = (along * (xp.linalg.inv(gram * unit * unit.mT + 1e-15 * np.eye(adaptable)) @ along)).sum(1).T
+    weights = xp.tile(information.T**0.5, 2)[..., None]
+    basis = weights * scipy.linalg.block_diag(np.ones((len(BANDS), 1)), BANDS[:, None])
+    basis = basis / (xp.linalg.norm(basis, axis=1, keepdims=True) + 1e-300)
+    peak: Any = rivals.peak
+    if changes is not None:
+        more = weights * np.hstack([changes.real, changes.imag])
+        vectors, sizes, _ = np.linalg.svd(more - basis @ (basis.mT @ more), full_matrices=False)
+        # A change that hardly shows for this input is held by what the log shows of the others.
+        basis = np.dstack([basis, vectors * (sizes[:, None] > 0.1)])
+    absorbed = rivals.error @ (weights * basis)
+    left = rivals.error**2 @ weights**2 - (absorbed**2).sum(2, keepdims=True)
+    if changes is not None:
+        # What the fit has absorbed is no error.
+        rest = rivals.error - absorbed @ (basis / (weights + 1e-30)).mT
+        peak = np.minimum(peak, np.hypot(*np.split(rest, 2, 2)) / rivals.filled)
     # No change of the plant's terms brings back what a rival does not pass.
-    deviance = xp.maximum(rivals.square @ information - absorbed, rivals.gone @ information)
+    deviance = xp.maximum(left[..., 0].T, rivals.gone @ information)
     rates = (powers * BANDS[:, None] ** 2).cumsum(0)
-    excited = xp.minimum(
-        _REACH * (BANDS[:, None] * (rates >= rates[-1] / 2) + 1e3 * (rates < rates[-1] / 2)).min(0), np.pi
-    )
+    excited = xp.minimum(_REACH * xp.asarray(BANDS)[(rates >= rates[-1] / 2).argmax(0)], np.pi)
     possible = (rivals.damping[:, None] >= _WELL_DAMPED) | (rivals.natural[:, None] <= excited)
-    return (rivals.peak[..., None] * (possible & ~(deviance >= DETECTED))[:, None]).max(0)
+    return (peak * (possible & ~(deviance >= DETECTED)).T[..., None]).max(1).T

@@ -40,7 +40,7 @@ def _parasitics(record: Record, found: Survey) -> Float[Array, "bands m"]:
     passed = jnp.exp(-jnp.minimum((omega * Windows.quiet(record).width) ** 2 / 76, 200))[:, None]
     misfit = model.bias * record.cells / parasitics.DETECTED / passed
     shown = (abs(table[..., n:]) ** 2 / (noise + misfit + 1e-20)[..., None]).sum(1)
-    return parasitics.bound(record.powers, record.powers * shown, adaptable=2)
+    return parasitics.bound(record.powers, record.powers * shown)
 
 
 def _terms(record: Record, regressed: Model, model: Model, lag_error: Array) -> Terms:

@@ -5,20 +5,24 @@ from typing import Any
 
 import numpy as np
 import scipy.signal
-from jaxtyping import Complex, Float
+from jaxtyping import Complex
 
+from .. import checks
 from ..identification.estimation import Estimate, Problem
 from ..identification.model import Kind, Model
 from ..identification.plants import arrays, with_slopes
 from ..identification.predictor import Likelihood
 from ..identification.state_space import modes
 from ..linear.evidence import BANDS, Evidence, ModelError, Terms, as_pairs, frequencies
+from ..linear.robustness import response_changes
 from . import parasitics
 from .error_model import relative_errors
 from .terms import as_terms, few_changes
 
 
-def evidence(fit: Estimate, wide: Estimate, added: np.ndarray, problem: Problem, m: int, open_loop: bool) -> Evidence:
+def evidence(
+    fit: Estimate, wide: Estimate, added: np.ndarray, problem: Problem, m: int, open_loop: bool
+) -> Evidence:
     """For a log with m inputs besides its loads.
 
     `wide` is the fit with the terms that it holds at zero, and `added` is its covariance beyond Fisher's.
@@ -30,10 +34,17 @@ def evidence(fit: Estimate, wide: Estimate, added: np.ndarray, problem: Problem,
     growth = 2 * max(modes(fit.model)[0].real.max(), 0) + (3 / log.duration if open_loop else 1)
     # An unstable mode that unseen feedback held down would show as errors that are not white, or as drift.
     hidden = problem.unseen_feedback and (fit.unexplained or fit.model.of(Kind.RATE))
-    numbers: Any = np.array([step / log.factor, duration, step, growth / log.time_unit, bool(hidden)])
-    tick, *_, growth, hidden = numbers
-    error = _model_error(likelihood, problem, m, frequencies(duration, step) * step)
-    return Evidence(tick, numbers[1], numbers[2], _parasitics(likelihood, m), growth, hidden, _terms(fit.model, wide, added, m), error)
+    terms, xp = _terms(fit.model, wide, added, m), checks.namespace()
+    return Evidence(
+        tick=xp.asarray(step / log.factor),
+        duration=xp.asarray(duration),
+        step=xp.asarray(step),
+        parasitics=_parasitics(likelihood, terms, step),
+        growth=xp.asarray(growth / log.time_unit),
+        may_hide_a_mode=xp.asarray(bool(hidden), float),
+        terms=terms,
+        model_error=_model_error(likelihood, problem, m, frequencies(duration, step) * step),
+    )
 
 
 def _predictor(likelihood: Likelihood, omega: np.ndarray) -> list[Complex[np.ndarray, "omega p channels"]]:
@@ -47,16 +58,20 @@ def _predictor(likelihood: Likelihood, omega: np.ndarray) -> list[Complex[np.nda
     return [whiten @ (np.eye(log.p) - predicted[..., : log.p]), whiten @ predicted[..., log.p :]]
 
 
-def _parasitics(likelihood: Likelihood, m: int) -> Float[np.ndarray, "bands m"]:
-    model, powers = likelihood.model, np.zeros((len(BANDS), m))
+def _parasitics(likelihood: Likelihood, terms: Terms, step: float) -> parasitics.Bands:
+    model, log, m = likelihood.model, likelihood.log, terms.B.shape[-1]
+    powers: Any = np.zeros((len(BANDS), m))
     for run, errors in likelihood.errors():
         changes = np.diff(run.u[:m, -errors.shape[1] :])
         # A change near the end has no time to show its effect. Near the start it has, if the past is known.
         taper = scipy.signal.windows.tukey(changes.shape[1], 0.2)
         taper[: len(taper) // 2] **= model.skip is not None
         powers += parasitics.band_powers(changes * taper)
-    shown = (np.abs(_predictor(likelihood, BANDS)[1][..., :m]) ** 2).sum(1)
-    return parasitics.bound(powers, powers * shown, adaptable=4)
+    M, N = _predictor(likelihood, BANDS)
+    # Each change's part along the plant's own response, as the predictor's errors show them.
+    G, dG = (M / log.scale[: log.p] @ one for one in response_changes(terms, BANDS / step))
+    relative = (G.conj() * dG).sum(2) / ((abs(G) ** 2).sum(1) + 1e-300)
+    return parasitics.bound(powers, powers * (abs(N[..., :m]) ** 2).sum(1), relative.T)
 
 
 def _terms(model: Model, wide: Estimate, added: np.ndarray, m: int) -> Terms:

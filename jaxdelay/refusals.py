@@ -103,8 +103,8 @@ class LearnStatus(Status):
     UNCERTAIN = (
         15,
         "The log leaves the plant too uncertain to be sure that this controller stabilises it at the log's "
-        "tick: there is too little excitation or too slow a tick for these weights, or tau is too small. Probe "
-        "harder, with faster changes and for longer, check tau, or raise R.",
+        "tick: there is too little excitation or too slow a tick for these weights, or tau is too small. "
+        "Probe harder, with faster changes and for longer, check tau, or raise R.",
     )
     NO_EQUILIBRIUM = (
         16,
@@ -133,20 +133,20 @@ class Test(enum.IntEnum):
     """Members are the cause that a failure has, the level, and the words for the figure and the level."""
 
     status: LearnStatus
-    level: float
+    limit: float
     words: str
 
     def __new__(cls, status: LearnStatus, level: float = np.nan, words: str = "") -> Self:
         member = int.__new__(cls, code := len(cls.__members__) + 1)
-        member._value_, member.status, member.level, member.words = code, status, level, words
+        member._value_, member.status, member.limit, member.words = code, status, level, words
         return member
 
     def at_least(self, value: Any, level: Any = None, where: Any = True) -> Outcome:
-        level = self.level if level is None else level
+        level = self.limit if level is None else level
         return Outcome(where & (value < level), int(self.status), int(self), value, level)
 
     def at_most(self, value: Any, level: Any = None, where: Any = True) -> Outcome:
-        level = self.level if level is None else level
+        level = self.limit if level is None else level
         return Outcome(where & (value > level), int(self.status), int(self), value, level)
 
     LENGTH = LearnStatus.TOO_SHORT, 6, "Length: the log has {:.0f} usable windows, where {:.0f} are needed."
@@ -168,7 +168,7 @@ class Test(enum.IntEnum):
     BREUSCH_GODFREY = (
         LearnStatus.UNEXPLAINED,
         0.1,
-        "Breusch and Godfrey's test: the past predicts {:.1%} of the errors' variance, where {:.1%} is allowed.",
+        "Breusch and Godfrey's test: the past predicts {:.1%} of the errors, where {:.1%} is allowed.",
     )
     SIMS = (
         LearnStatus.UNSEEN_FEEDBACK,
@@ -220,7 +220,7 @@ class Test(enum.IntEnum):
 
 
 class Finding(Result):
-    """A `Result` of `learn` or `identify`, with the `Test` that failed, its figure and its level, or zeros."""
+    """A `Result` of `learn` or `identify`, with any `Test` that failed, its figure and its level."""
 
     test: Int[Array, "*batch"]
     value: Float[Array, "*batch"]
@@ -247,6 +247,8 @@ class Finding(Result):
         """The test that failed, the cause and the remedy, or an array of them for a batch."""
 
         def told(code: int, test: int, *numbers: float) -> str:
-            return (f"{Test(test).words.format(*numbers)} " if test else "") + LearnStatus(code).message
+            return (f"{list(Test)[test - 1].words.format(*numbers)} " if test else "") + LearnStatus(
+                code
+            ).message
 
         return np.vectorize(told, otypes=[object])(*map(np.asarray, self.outcome[1:]))[()]

@@ -57,7 +57,7 @@ def screened(runs: list[Trajectory]) -> tuple[list[Trajectory], BadReadings]:
 
 
 def resolutions(runs: list[Trajectory]) -> Float[np.ndarray, " columns"]:
-    """The step of each sensor whose readings lie on a grid so coarse that most changes are of one step or none."""
+    """The step of each sensor whose grid is so coarse that most changes are of one step or none."""
     found = np.zeros(runs[0].xs.shape[1])
     for j, column in enumerate([] if is_traced(runs) else max((run.xs for run in runs), key=len)[:20_000].T):
         steps = np.abs(np.diff(column))

@@ -29,10 +29,10 @@ class Trial:
         assert plant.evidence is not None
         self.plant, self.Q, self.R = plant, Q, R
         self.sampled = SampledPlant(plant.evidence, float(plant.evidence.tick))
-        self.spectra: tuple[Response, Square] | None = None
+        self.spectra: tuple[Response, Any] | None = None
 
     def law(self, controller: Controller, stable: bool = False) -> SampledController | None:
-        """The controller at the tick, unless it destabilises the fitted plant there. It may be known `stable`."""
+        """The controller at the tick, unless it destabilises the fit. `stable` spares that check."""
         try:
             law = controller.sample(self.sampled.dt, back_off=False)
         except JaxdelayError:
@@ -41,7 +41,7 @@ class Trial:
         return law if stable or law.observer is not None or law.decay_rate(self.plant) > 0 else None
 
     def cost(self, controller: Controller, K: Response) -> float:
-        """The mean cost under the disturbances of the first design, or else under white noise at the inputs."""
+        """The mean cost under the first design's disturbances, or else under white noise at the inputs."""
         G, own = self.sampled.G, controller.plant
         if self.spectra is None and controller.observer is not None and own and own.disturbance:
             self.spectra = (

@@ -106,8 +106,8 @@ def lqr(
     """The controller that minimises ∫ x'Q x + u'R u dt, among those that stabilise `plant`.
 
     It reads the whole state. For a plant that was fitted to a log of outputs, whose states nobody measures,
-    or of loads, it is `lqg`'s controller, which reads the log's columns. For any fit it is the best controller
-    that is safe on the log's evidence, and the report says if that is not the optimum.
+    or of loads, it is `lqg`'s controller, which reads the log's columns. For any fit it is the best
+    controller that is safe on the log's evidence, and the report says if that is not the optimum.
 
     Args:
         plant: A `DelaySystem`, or a fit.
@@ -180,14 +180,13 @@ def _solve(
     doubtful = ~result.ok | model.cancels(P)
     K, P, point = model.to_z(K), model.value_on_z(P), (plant.x_op, plant.u_op)
     pieces = max(lifting.x_basis.pieces, lifting.u_basis.pieces)
+    numbers: Any = map(jnp.asarray, (lifting.size, pieces, len(model.F), np.nan, run.length - 1))
     design = Design(
         lifting.controller(K, x_op=plant.x_op, u_op=plant.u_op, plant=plant),
         ModelValue(P, lifting, plant.x_op, plant, K, R),
         ModelIterates(model.to_z(run.K), model.value_on_z(run.P), run.length, lifting, *point, plant, R),
         result,
-        LqrReport(
-            *map(jnp.asarray, (lifting.size, pieces, len(model.F), np.nan, run.length - 1)), caution=None
-        ),
+        LqrReport(*numbers),
     )
     return Trial(design, P, run.evaluated, doubtful)
 

@@ -42,7 +42,7 @@ def from_loads(fit: Estimate, problem: Problem) -> Covariance:
 
 
 def from_lags(fit: Estimate, problem: Problem) -> Covariance:
-    """What lags that the fit lacks add to the covariance of its dead times. They hardly change its response."""
+    """What lags that the fit lacks add to its dead times' covariance. They hardly change its response."""
     model, step, added, rivals = fit.model, fit.likelihood.log.step, np.zeros_like(fit.covariance), []
     for b in () if model.of(Kind.OUTPUT) else model.blocks:
         used = {path.delay for path in edits.paths(model, b)}

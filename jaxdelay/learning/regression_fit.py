@@ -97,7 +97,7 @@ def _fit(
         Test.DELAY_BOUND.at_most(lag * units.span, 0.999 * units.span, searched & delayed),
         # Under a disturbance the fit is far from quadratic in the delay, so only a small error is believed.
         Test.DELAY_ERROR.at_most(
-            relative, jnp.where(found.disturbed, 0.02, Test.DELAY_ERROR.level), searched & delayed
+            relative, jnp.where(found.disturbed, 0.02, Test.DELAY_ERROR.limit), searched & delayed
         ),
         LearnStatus.NO_EQUILIBRIUM.when(~held),
     )

@@ -117,11 +117,6 @@ class LearnReport(Report):
         """The upper end of its 95% interval."""
         return UPPER_BOUND * self.expected_excess
 
-    @property
-    def margin(self) -> float:
-        """The loop's distance from instability, in standard errors."""
-        return 1 / float(self.chance)
-
     def _uncertainty(self) -> tuple[np.ndarray, list[float]]:
         """First-order changes of the optimum over seeded draws from the model's sampling distribution.
 

@@ -60,7 +60,7 @@ class Verdict(NamedTuple):
 
     @property
     def safe(self) -> Bool[Array, ""]:
-        return jnp.isfinite(self.excess) & (self.chance < _MOST_CHANCE) & (self.bias < Test.MISFIT_GAIN.level)
+        return jnp.isfinite(self.excess) & (self.chance < _MOST_CHANCE) & (self.bias < Test.MISFIT_GAIN.limit)
 
     def tests(self, found: Survey) -> list[Outcome]:
         """With half the room for chance where extra terms may mimic a delay that is out of reach."""

@@ -65,7 +65,7 @@ class Attempt(NamedTuple):
 
 
 def best_safe(attempt: Callable[[float, float], Attempt], ways: Ways) -> tuple[Any, Caution]:
-    """The cheapest safe design, or else the optimal one. `attempt` takes the factors on R and on the noise."""
+    """The cheapest safe design, or else the optimal one. `attempt` takes the factors on R and the noise."""
     first = attempt(1.0, 1.0)
     caution, found, rungs = Caution(loop=first.loop, optimum=first.loop), [], _RUNGS
     if first.loop.safe:

@@ -37,7 +37,7 @@ class _Regulator(NamedTuple):
 def redesign(
     controller: Controller, dt: float, effort: float, caution: float
 ) -> tuple[Any, Any, Any, tuple[Any, ...]]:
-    """x_taps, u_taps, Ki and the fields of the sampled observer, with these factors on R and the sensors' noise."""
+    """x_taps, u_taps, Ki and the sampled observer's fields, with these factors on R and on the noise."""
     if controller.plant is None or controller.plant.disturbance is None:
         raise JaxdelayError(
             "This controller has an observer but no plant with a disturbance. Make it with lqg."

@@ -16,13 +16,13 @@ from .evidence import BANDS, Evidence, ModelError, Terms, as_complex, frequencie
 from .matrix_equations import Square
 
 # A loop must be this many standard errors from instability.
-STANDARD_ERRORS = Test.MARGIN.level
+STANDARD_ERRORS = Test.MARGIN.limit
 # This much of the return difference on the model-error model must be spare, however certain the rest.
 _SPARE = 0.2
 # Sampling folds this many images of the spectrum, on each side, onto a frequency.
 _IMAGES = 2
 
-Response = Complex[np.ndarray, "omega rows columns"]
+Response = Complex[Any, "omega rows columns"]
 
 
 class Robustness(NamedTuple):
@@ -40,7 +40,7 @@ class Robustness(NamedTuple):
 
     @property
     def safe(self) -> Any:
-        return (self.margin >= STANDARD_ERRORS) & (self.parasitic_gain <= Test.SMALL_GAIN.level)
+        return (self.margin >= STANDARD_ERRORS) & (self.parasitic_gain <= Test.SMALL_GAIN.limit)
 
     def __str__(self) -> str:
         where = f"near {float(self.frequency):.2g} rad per unit of time"
@@ -51,12 +51,12 @@ class Robustness(NamedTuple):
             )
         if self.margin >= STANDARD_ERRORS:
             return (
-                f"a loop gain of {float(self.parasitic_gain):.2g} {where} through a lag or resonance that the "
-                "log may hide, where the small-gain test allows 1"
+                f"a loop gain of {float(self.parasitic_gain):.2g} {where} through a lag or resonance that "
+                "the log may hide, where the small-gain test allows 1"
             )
         if not self.margin:
             return f"no margin of stability at this tick, {where}"
-        return f"a margin of {float(self.margin):.2g} standard errors {where}, where {STANDARD_ERRORS:g} are needed"
+        return f"a margin of {float(self.margin):.2g} standard errors {where}, short of {STANDARD_ERRORS:g}"
 
 
 def loop_gain(T: Complex[Array, "omega m m"]) -> Float[Array, "omega m"]:
@@ -82,8 +82,8 @@ class SampledPlant:
         self.hold, self.G = _hold(omega * dt), _response(terms, 1j * omega)
         images = _hold(folded.ravel() * dt) * _response(terms, 1j * folded.ravel() + 1e-9 * omega[0])
         self.sampled = images.reshape(-1, *self.G.shape).sum(0)
-        # Fast poles matter only through the loop. So the loop's characteristic function may be measured against
-        # the plant's own, on a line to the right of that one's roots.
+        # Fast poles matter only through the loop. So the loop's characteristic function may be measured
+        # against the plant's own, on a line to the right of that one's roots.
         self.own = _moves(terms, 1j * omega + evidence.growth, 0 * self.G.mT)
 
     def _to_inputs(self, K: Response) -> Response:
@@ -128,9 +128,7 @@ def _response(terms: Terms, s: np.ndarray) -> Response:
     return terms.C[0] @ np.linalg.solve(*_at(terms, s)[1:])
 
 
-def response_changes(
-    terms: Terms, omega: np.ndarray
-) -> tuple[Response, Complex[np.ndarray, "changes omega p m"]]:
+def response_changes(terms: Terms, omega: np.ndarray) -> tuple[Response, Complex[Any, "changes omega p m"]]:
     """The plant's frequency response, and its changes."""
     s = 1j * omega
     lags, characteristic, B = _at(terms, s)

@@ -166,7 +166,7 @@ class SampledController(eqx.Module):
         return decay_rate(self, plant)
 
     def is_stable(self, plant: DelaySystem | None = None) -> bool:
-        """Whether `decay_rate` is positive and, for a fitted plant, the loop is safe on its log's evidence."""
+        """Whether `decay_rate` is positive and the loop is safe on any evidence that the plant has."""
         return bool(self.robustness(plant).safe)
 
     def robustness(self, plant: DelaySystem | None = None) -> Robustness:
@@ -229,7 +229,7 @@ def sample(controller: Controller, dt: Any, limits: Any, back_off: bool) -> Samp
     """Integrate the kernels exactly against states joined by straight lines and inputs that are held.
 
     The input really is held, so its term is exact. A rule that only samples Ku can destabilise the loop. A
-    controller with an observer is designed again, for the sampled plant and as gently as its evidence demands.
+    controller with an observer is designed again, for the sampled plant.
     """
     dt = checks.real_array("dt", dt)
     if is_traced(dt, controller.K1.basis, controller.Ku.basis):
@@ -278,7 +278,7 @@ def _redesigned(
         x_taps, u_taps, Ki, observer = redesign(controller, dt, effort, noise)
         return SampledController(x_taps, u_taps, Ki, observer=SampledObserver(*observer), dt=dt, **fields)
 
-    evidence = controller.plant and controller.plant.evidence
+    evidence = None if controller.plant is None else controller.plant.evidence
     if evidence is None or not back_off or evidence.may_hide_a_mode:
         return law(1, 1)
     sampled = SampledPlant(evidence, dt)

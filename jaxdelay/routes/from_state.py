@@ -11,6 +11,7 @@ from ..design.goal import Goal
 from ..linear.caution import EFFORT, Attempt, best_safe
 from ..linear.design import Design
 from ..linear.plant import DelaySystem
+from ..linear.robustness import STANDARD_ERRORS, Robustness
 from ..refusals import Finding, LearnStatus, Test
 from ..results import is_traced
 from ..validation.adequacy import loop_tests
@@ -34,7 +35,7 @@ def from_state(
     with one_thread():
         # One noisy column can hide a lag without showing it, so the likelihood's fit is always its witness.
         alone = route.open and route.alone
-        if _converged(design) or (status in _TOO_WEAK and may_back_off and not alone):
+        if _converged(design) or (status == LearnStatus.UNCERTAIN and may_back_off and not alone):
             plant = _witness(route, design)
             if isinstance(plant, Finding):
                 return dataclasses.replace(design, result=plant)
@@ -49,7 +50,7 @@ def _converged(design: Any) -> bool:
 
 
 def _witness(route: Route, design: Any) -> DelaySystem | Finding:
-    """The plant to judge on: the regression's if that explains the log, else the likelihood's or its refusal."""
+    """The regression's plant if it explains the log, and else the likelihood's, or its refusal."""
     if route.testable and (route.alone or not route.explained):
         if not route.identification.status:
             return route.identification.plant
@@ -65,15 +66,21 @@ def _held_to(
     trial, own = Trial(plant, goal.Q, goal.R), plant.evidence.model_error is None
 
     def attempt(effort: float, _: float) -> Attempt:
-        one = first if effort == 1 else solve(effort)
+        one: Any = first if effort == 1 else solve(effort)
+        if one.result.test == Test.MARGIN:
+            # The regression's own test asks for more standard errors, since it counts fewer causes.
+            return Attempt(
+                one,
+                Robustness(
+                    STANDARD_ERRORS * one.result.value / one.result.level, 0.0, abs(one.report.decay_rate)
+                ),
+            )
         # A design that succeeded has passed the small-gain test for the hold, on its own plant.
         return trial(one, _converged(one), stable=own and bool(one.result.ok))
 
     design, caution = best_safe(attempt, EFFORT if back_off and not plant.evidence.may_hide_a_mode else ())
     if not _converged(design):
         return design
-    if not _converged(first):
-        caution = caution._replace(optimum=caution.optimum._replace(margin=min(first.report.margin, 2.99)))
     return dataclasses.replace(
         design,
         controller=dataclasses.replace(design.controller, plant=plant),

@@ -110,7 +110,7 @@ def learn(
             "integral": integral,
             "integral_weight": integral_weight,
         }
-        design = best_design(built(), goal.Q, effort * goal.R, **options)
+        design: Any = best_design(built(), goal.Q, effort * goal.R, **options)
         if tau is not None:
             return design
         found = fitted()[0].result.outcome

@@ -45,6 +45,6 @@ def unconvincing(found: Survey, one_sinusoid: Bool[Array, ""]) -> list[Outcome]:
         Test.PERSISTENCE.at_least(1, where=one_sinusoid),
         Test.WALD.at_least(significance(found).min(initial=np.inf)),
         Test.RESIDUAL.at_most(
-            found.misfit, Test.RESIDUAL.level / jnp.where(found.model.plain, 1, 3), ~found.open_loop
+            found.misfit, Test.RESIDUAL.limit / jnp.where(found.model.plain, 1, 3), ~found.open_loop
         ),
     ]

@@ -3,7 +3,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array, ArrayLike, Float
 
 from ..learning.log.record import Record
 from ..learning.log.windows import Windows
@@ -17,16 +17,22 @@ from . import parasitics
 from .terms import few_changes
 
 
-def evidence(record: Record, found: Survey, model: Model, lag_error: Array | float = 0.0) -> Evidence:
+def evidence(record: Record, found: Survey, model: Model, lag_error: ArrayLike = 0.0) -> Evidence:
     """`model` is the survey's, or that less its insignificant terms. `lag_error` is its free lag's."""
     record, found, model, lag_error = jax.lax.stop_gradient((record, found, model, lag_error))
     span = record.units.span
     # A log without feedback shows that the plant's own poles do not grow.
     growth = jnp.where(found.open_loop, 3 / record.duration, 2 * record.rates.max()) / span
-    times = (span * one for one in (record.interval, record.duration, record.cell))
+    tick, duration, step = (span * one for one in (record.interval, record.duration, record.cell))
     unsure = 1.0 * ~(found.model.fits | found.open_loop)
     return Evidence(
-        *times, _parasitics(record, found), growth, unsure, _terms(record, found.model, model, lag_error)
+        tick,
+        duration,
+        step,
+        _parasitics(record, found),
+        growth,
+        unsure,
+        _terms(record, found.model, model, lag_error),
     )
 
 
@@ -43,10 +49,10 @@ def _parasitics(record: Record, found: Survey) -> Float[Array, "bands m"]:
     return parasitics.bound(record.powers, record.powers * shown)
 
 
-def _terms(record: Record, regressed: Model, model: Model, lag_error: Array) -> Terms:
-    """The terms that the model dropped are as uncertain as the rest, and the misfit counts as an error too."""
+def _terms(record: Record, regressed: Model, model: Model, lag_error: ArrayLike) -> Terms:
+    """Terms that the model dropped are as uncertain as the rest, and the misfit counts as an error."""
     theta, n = model.regression.theta, record.n
-    variance = regressed.variance + regressed.bias / (Test.MISFIT_GAIN.level * STANDARD_ERRORS) ** 2
+    variance = regressed.variance + regressed.bias / (Test.MISFIT_GAIN.limit * STANDARD_ERRORS) ** 2
     root = jnp.linalg.inv(jnp.linalg.cholesky(regressed.possible_gram)) * regressed.possible.reshape(-1)
     changes = few_changes(theta.size, spare=1).reshape(-1, n, theta[0].size) * variance[:, None] ** 0.5 @ root
     stack = jnp.concatenate([theta[None], changes.reshape(-1, *theta.shape), 0 * theta[None]])

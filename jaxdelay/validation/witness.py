@@ -17,7 +17,7 @@ from ..linear.evidence import BANDS, Evidence, ModelError, Terms, as_pairs, freq
 from ..linear.robustness import response_changes
 from . import parasitics
 from .error_model import relative_errors
-from .terms import as_terms, few_changes
+from .terms import few_changes
 
 
 def evidence(
@@ -85,13 +85,13 @@ def _terms(model: Model, wide: Estimate, added: np.ndarray, m: int) -> Terms:
     stacks = {
         name: np.concatenate([plant[name][None], np.tensordot(root, slopes[name], 1)]) for name in plant
     }
-    return as_terms(
-        *(stacks[name] for name in ("tau", "A", "Ad", "C")), stacks["B"][..., :m], stacks["Bd"][..., :m]
-    )
+    A, B = (np.concatenate([stacks[now][:, None], stacks[f"{now}d"]], 1) for now in "AB")
+    parts: Any = np.pad(stacks["tau"], ((0, 0), (1, 0))), A, B[..., :m], stacks["C"]
+    return Terms(*parts)
 
 
 def _model_error(likelihood: Likelihood, problem: Problem, m: int, omega: np.ndarray) -> ModelError:
-    """`omega` is per sample. Above Nyquist's frequency the log says nothing, and only the parasitics count."""
+    """`omega` is per sample. Above Nyquist's frequency only the parasitics count."""
     log, below = likelihood.log, omega <= np.pi
     samples = round(log.duration / log.step)
     # An unstable mode that feedback held down shows as an error with a long memory.
@@ -105,6 +105,7 @@ def _model_error(likelihood: Likelihood, problem: Problem, m: int, omega: np.nda
         errors.variance[..., :m] * np.abs(N) ** 2,
         as_pairs(errors.square[..., :m] * N**2),
     )
-    spare = (0, np.count_nonzero(~below))
-    padded = [np.pad(part, [spare] + [(0, 0)] * (part.ndim - 1)) for part in parts]
-    return ModelError(*padded, np.pad(errors.phase, spare, "edge"))
+    spare = 0, int(np.count_nonzero(~below))
+    padded: Any = [np.pad(part, [spare] + [(0, 0)] * (part.ndim - 1)) for part in parts]
+    padded.append(np.pad(errors.phase, spare, "edge"))
+    return ModelError(*padded)

@@ -109,7 +109,7 @@ def _standardised(cells: Cells, offset: bool) -> tuple[Cells, Array, Array, Arra
 
 
 def _powers(cells: Cells) -> Float[Array, "bands m"]:
-    """A long log is judged by parts of it. The changes fade in and out over a delay, so that no edge counts."""
+    """From parts of a long log. The changes fade in and out over a delay, so that no edge counts."""
     some = cells if len(cells.stretch) < 2**15 else cells.sample()
     xp, us, stretch = checks.namespace(some), some.rows[1][:, : some.filled], some.stretch[: some.filled]
     edges = xp.pad((stretch[1:] != stretch[:-1]) | (stretch[1:] < 0), CELLS_PER_SPAN, constant_values=True)

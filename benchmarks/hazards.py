@@ -3,7 +3,6 @@
 The plants and logs come from NumPy and SciPy alone. The weight R runs over six decades.
 """
 
-import dataclasses
 from typing import NamedTuple
 
 import numpy as np
@@ -28,12 +27,15 @@ PLANTS = (
 )
 LOGS = "second row", "drift", "bad readings", "coarse sensor", "few steps"
 LOOPS = "under PI", "saturation", "friction", "jitter"
-WHOLE_STATE = ("whole state",) * 5 + ("whole state, hidden actuator",)
+WHOLE_STATE = ("whole state",) * 3 + ("whole state, hidden actuator",)
 KINDS = PLANTS + LOGS + LOOPS + WHOLE_STATE
 
 
 class Case(NamedTuple):
-    """`bound` is what the user says of the delay, and `truth` the gain and the dead time of a single loop."""
+    """`bound` is what the user says of the delay, and `truth` the gain and the dead time of a single loop.
+
+    `process` can price a controller. There is none where the true loop is not linear.
+    """
 
     kind: str
     runs: list
@@ -109,18 +111,25 @@ def _process(rng, kind):
         closed = kind in ("integrator", "unstable") or (kind in PLANTS and rng.random() < 0.3)
         gentle = plant.A, plant.B, plant.C, plant.push @ plant.push.T, plant.V, 0 * plant.C.T, 1.0
         runs = [plant.log(rng, samples, optimal_law(*gentle) if closed else None)]
-    if kind == "coarse sensor":
-        step = runs[0][1].std() * rng.uniform(0.1, 0.4)
-        runs = [(ts, step * np.round(ys / step), us) for ts, ys, us in runs]
-        plant = dataclasses.replace(plant, noise=np.hypot(plant.noise, step / 12**0.5))
     runs = [_spoilt(rng, kind, *run) for run in runs]
     longest = max(max(delay for _, _, delay in plant.paths), 1)
     bound = [None, longest, longest * rng.uniform(1.5, 10) + 5][rng.integers(3)]
     integral = list(range(plant.B.shape[1])) * (rng.random() < 0.4)
     simple = kind in ("one lag", "under PI", "inverse response", "unstable", *LOGS)
     truth = (1 - 2 * (kind == "unstable"), dead) if simple else None
-    sampled = plant.A, plant.B, plant.C
-    return Case(kind, runs, 1.0, sampled, plant.R, bound, integral, kind != "few steps", plant, truth)
+    sampled, linear = (plant.A, plant.B, plant.C), kind not in ("coarse sensor", *LOOPS[1:])
+    return Case(
+        kind,
+        runs,
+        1.0,
+        sampled,
+        plant.R,
+        bound,
+        integral,
+        kind != "few steps",
+        plant if linear else None,
+        truth,
+    )
 
 
 def _actuator(rng, kind, gain):
@@ -138,6 +147,9 @@ def _spoilt(rng, kind, ts, ys, us):
         ys = ys + rng.uniform(-1, 1) * ts[:, None] / len(ts)
     elif kind == "jitter":
         ts = ts + rng.uniform(-0.2, 0.2, len(ts))
+    elif kind == "coarse sensor":
+        step = ys.std() * rng.uniform(0.1, 0.4)
+        ys = step * np.round(ys / step)
     elif kind == "bad readings":
         ys[rng.integers(len(ys), size=5)] += rng.uniform(3, 20, (5, 1)) * rng.choice([-1, 1], (5, 1))
         start = rng.integers(len(ys) // 10, len(ys) * 4 // 5)
@@ -154,7 +166,7 @@ def _whole_state(rng, kind):
         case = campaign.draw(int(rng.integers(10**9)), campaign.SHAPES[rng.integers(4)])
         plant, run, bound, kind = case.plant, (case.log.ts, case.log.xs, case.log.us), case.tau, case.kind
     else:
-        n, rate = rng.integers(1, 4), 10 ** rng.uniform(1, 1.9)
+        n, rate = rng.integers(1, 3), 10 ** rng.uniform(1, 1.9)
         plant, _ = campaign.random_plant(rng, n, 1)
         actuator, column = chain(
             _pair(rate, rng.uniform(0.05, 0.7)) if rng.random() < 0.6 else lags(1 / rate)
@@ -168,9 +180,18 @@ def _whole_state(rng, kind):
         xs, us = probed(plant, ts, rng.uniform(-10, 10, (1, 50)), hold=True)
         noise = rng.choice([0, 0.001, 0.01, 0.03]) * xs.std(0) * rng.normal(size=xs.shape)
         run = ts, (xs + noise)[:, :n], us
-    dt, (F, G, *_) = run[0][1], Model.of(plant, 16)
-    flow = scipy.linalg.expm(dt * np.pad(np.hstack([F, G]), ((0, G.shape[1]), (0, 0))))[: len(F)]
-    sampled = *np.hsplit(flow, [len(F)]), np.eye(run[1].shape[1], len(F))
-    return Case(
-        kind, [run], dt, sampled, R, bound, [], kind not in campaign.FAULTS[1:] or kind == "unmeasured state"
+    dt, well_probed = run[0][1], kind not in {*campaign.FAULTS} - {"loud noise", "unmeasured state"}
+    A, B = _held(plant, dt)
+    return Case(kind, [run], dt, (A, B, np.eye(run[1].shape[1], len(A))), R, bound, [], well_probed)
+
+
+def _held(plant, dt):
+    """(A, B) between ticks. A sharp predictor needs its dead time exactly, and a state delay does not."""
+    if plant.Bd.any():
+        paths = [(dt * column, j, plant.tau[0] / dt) for j, column in enumerate(plant.Bd[0].T)]
+        exact = Process("", dt * plant.A, paths, 0 * plant.B, np.eye(plant.n), 0, 1, 0, 0, 0)
+        return exact.A, exact.B
+    F, G, *_ = Model.of(plant, 24)
+    return np.hsplit(
+        scipy.linalg.expm(dt * np.pad(np.hstack([F, G]), ((0, plant.m), (0, 0))))[: len(F)], [len(F)]
     )

@@ -40,7 +40,20 @@ def paper(case, runs):
     return learn(case._replace(integral=[]), runs, method="paper")
 
 
-OTHERS = identify_then_lqr, paired, identify_then_lqg, paper
+def value(case, runs):
+    return learn(case._replace(integral=[]), runs, method="value")
+
+
+OTHERS = (
+    identify_then_lqr,
+    paired,
+    identify_then_lqg,
+    paper,
+    identify_then_lqr,
+    paired,
+    identify_then_lqg,
+    value,
+)
 
 
 def judged(route, case):
@@ -56,14 +69,10 @@ def judged(route, case):
     row["doubted"] = not sampled.is_stable()
     row["unstable"] = not case.is_stable(law)
     row["cautious"] = bool(design.report.caution and not design.report.caution.optimum.safe)
-    if route is learn and design.report.route == "outputs" and case.process is not None:
-        if not case.integral:
+    if route is learn and design.report.route == "outputs":
+        if case.process is not None and not case.integral:
             row["excess"] = case.process.excess(law)
-            row["bound"] = (
-                design.report.excess_bound
-                if case.truth and not getattr(design.report.design, "assumed", 1)
-                else np.nan
-            )
+            row["bound"] = design.report.excess_bound if case.truth and design.report.disturbed else np.nan
         for element in design.report.fit.elements[: bool(case.truth)]:
             for name, true in zip(("gain", "dead_time"), case.truth, strict=True):
                 row[name] = abs(getattr(element, name) - true) / (element.errors[name] + 1e-12)
@@ -71,13 +80,13 @@ def judged(route, case):
 
 
 def rows(seed):
-    """Every log goes to `learn`, and to one of the other routes, which take turns."""
+    """Every log goes to `learn`, and every second one to one of the other routes, which take turns."""
     threadpool_limits(1, "blas")
     # Compiled programs would otherwise pile up until the system refuses to map more.
     if len(jax.extend.backend.get_backend().live_executables()) > 300:
         jax.clear_caches()
-    case, other = hazards.draw(seed), OTHERS[seed // len(hazards.KINDS) % len(OTHERS)]
-    return [{"seed": seed} | judged(route, case) for route in (learn, other)]
+    case, (turn, left) = hazards.draw(seed), divmod(seed // len(hazards.KINDS), 2)
+    return [{"seed": seed} | judged(route, case) for route in (learn, OTHERS[turn % len(OTHERS)])[: 2 - left]]
 
 
 def report(table):

@@ -26,7 +26,8 @@ class Model(NamedTuple):
     @classmethod
     def of(cls, plant, size, cuts=(), past_inputs=False):
         n, m = plant.B.shape
-        ends = np.unique(np.round(np.r_[plant.tau, cuts], 6))
+        spread = plant.distributed
+        ends = np.unique(np.round(np.r_[plant.tau, cuts, spread.basis.ends if spread else ()], 6))
         ends, channels = ends[ends > 0], n + m * bool(past_inputs or plant.Bd.any())
         d = n + len(ends) * size * channels
         rows = np.eye(d + m)
@@ -41,6 +42,12 @@ class Model(NamedTuple):
             series = rows[block].reshape(size, channels, -1)
             series = np.vstack([series, [(inflow - np.tensordot(recent[:-1], series, 1)) / recent[-1]]])
             model[block] = np.tensordot(slope / width, series, 1).reshape(-1, d + m)
+            if spread:
+                s, weights = legendre.leggauss(size + 16)
+                past = np.tensordot(_functions((s + 1) / 2, size + 1), series[:, :n], 1)
+                model[:n] += np.tensordot(
+                    weights * width / 2, spread((s + 1) / 2 * width - ends[k]) @ past, 1
+                )
             inflow = np.tensordot(old, series, 1)
             outflows.append(np.pad(inflow, ((0, n + m - channels), (0, 0))))
             for tau, Ad, Bd in zip(plant.tau, plant.Ad, plant.Bd, strict=True):

@@ -207,6 +207,11 @@ class Test(enum.IntEnum):
         0.5,
         "Small-gain test: the loop gain through the model's misfit is {:.2g}, where {:.2g} is allowed.",
     )
+    RANK = (
+        LearnStatus.RANK_DEFICIENT,
+        np.nan,
+        "Rank condition: M has rank {:.0f} at most, where {:.0f} is needed.",
+    )
     RESOLUTION = (
         LearnStatus.BASIS_TOO_SMALL,
         np.nan,

@@ -48,7 +48,8 @@ def laplace(kernel: Kernel, s: Scalar) -> Complex[Array, "rows columns"]:
 def blocks(plant: DelaySystem, law: Controller, s: Scalar) -> tuple[Array, Array, Array]:
     """(A, B, K) at the frequency s, for the state [x; integrators]: x' = A x + B u and u = -K x - Ku u."""
     lags, extra = lag(s, plant.tau)[:, None, None], len(law.integral)
-    A = jnp.vstack([plant.A + (lags * plant.Ad).sum(0), np.eye(plant.n)[list(law.integral)]])
+    spread = 0.0 if plant.distributed is None else laplace(plant.distributed, s)
+    A = jnp.vstack([plant.A + (lags * plant.Ad).sum(0) + spread, np.eye(plant.n)[list(law.integral)]])
     B = jnp.pad(plant.B + (lags * plant.Bd).sum(0), ((0, extra), (0, 0)))
     return jnp.pad(A, ((0, 0), (0, extra))), B, jnp.hstack([law.K0 + laplace(law.K1, s), law.Ki])
 

@@ -69,6 +69,10 @@ def critical_delay(
     The controller stays as it is. The result is inf if stability is never lost. A loop that is unstable
     already raises, or gives NaN without `throw`. `basis_size` is that of `roots`.
     """
+    if require_plant(plant).distributed is not None:
+        raise JaxdelayError(
+            "critical_delay stretches point delays only. Use stability_chart over the kernel's window."
+        )
     return _of_stable_loop(_critical_delay, plant, controller, basis_size, throw)
 
 

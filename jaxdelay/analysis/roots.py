@@ -72,7 +72,7 @@ def rightmost(
     lifting = given_lifting(*fixed, law.integral, 1 if basis_size is None else basis_size)
     largest, traced = largest_size(lifting), is_traced(fixed)
     if basis_size is None:
-        lifting = lifting.resized(min(_first_size(law, lifting, count, traced), largest))
+        lifting = lifting.resized(min(_first_size(plant, law, lifting, count, traced), largest))
     if traced:
         found, needed = search(*fixed, lifting, count)
     else:
@@ -99,14 +99,16 @@ def _grow(
         lifting = lifting.resized(min(_rung(min(found.needed, 2 * lifting.size)), most))
 
 
-def _first_size(law: Controller, unit: Lifting, count: int, traced: bool) -> int:
+def _first_size(plant: DelaySystem, law: Controller, unit: Lifting, count: int, traced: bool) -> int:
     """A size that is likely to be enough. Each history that is read adds a chain of roots 2π / tau apart."""
     chains = max(len(unit.live) - unit.n, 1)
     guess = 4 + (1.7 * count + 2) / chains if chains < 15 else 4
     if traced:
         # A compiled program gets no second try.
         guess = max(1.5 * guess, min(_TRACED_SIZE, 400 / chains))
-    return _rung(max(guess, law.K1.basis.size, law.Ku.basis.size))
+    return _rung(
+        max(guess, *(one.basis.size for one in (law.K1, law.Ku, plant.distributed) if one is not None))
+    )
 
 
 def _rung(size: float) -> int:

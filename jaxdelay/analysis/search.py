@@ -143,11 +143,11 @@ def _with_conjugates(
 
 
 def frequency_bound(plant: DelaySystem, law: Controller, edge: Any) -> Float[Array, ""]:
-    """A bound on |s| for the roots with Re s >= edge, or inf for a controller with memory.
+    """A bound on |s| for the roots with Re s >= edge, or inf for a loop with kernels or integrators.
 
     It is the Perron root of the terms' absolute values: rigorous, but loose for stiff or dense plants.
     """
-    if law.K1.basis.size or law.Ku.basis.size or law.integral:
+    if law.K1.basis.size or law.Ku.basis.size or law.integral or plant.distributed is not None:
         return jnp.array(np.inf)
     closed = abs(
         jnp.concatenate([plant.A[None], plant.Ad]) - jnp.concatenate([plant.B[None], plant.Bd]) @ law.K0
@@ -174,7 +174,8 @@ def _sampled_size(plant: DelaySystem, law: Controller, starts: Starts, edge: Any
     reach those terms turn quickly, so their phases are sampled, with a margin for the gaps between samples.
     """
     _, _, poles, size, width, span = starts
-    samples = np.arange(6 if len(plant.tau) == 1 and not (law.K1.basis.size or law.Ku.basis.size) else 24)
+    kernels = law.K1.basis.size or law.Ku.basis.size or plant.distributed is not None
+    samples = np.arange(6 if len(plant.tau) == 1 and not kernels else 24)
     turns = jnp.ceil(size * span / (np.pi * width)) + samples * 7 % len(samples)
     omega = np.pi * (2 * turns + (samples + 0.5) / len(samples)) / span
     # The delayed input grows without bound leftwards. A predictor cancels it all, but not once frozen.

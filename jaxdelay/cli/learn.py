@@ -15,8 +15,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--out", type=Path, help="the JSON file to save the controller in")
     parser.add_argument(
         "--method",
-        choices=["paired", "paper", "outputs"],
-        help="paired and paper (Algorithm 1) need the whole state (default: the log decides)",
+        choices=["paired", "paper", "value", "outputs"],
+        help="paper (Algorithm 1) and value use no model, and need the whole state like paired",
     )
     parser.add_argument("--basis-size", type=int, help="Legendre functions per piece of history")
     parser.add_argument(

@@ -123,6 +123,8 @@ def lqg(
     require_liftable(plant := on_host(getattr(plant, "plant", plant)))
     if not plant.m:
         raise JaxdelayError("The plant has no inputs, so there is nothing to control. Give it B or Bd.")
+    if plant.distributed is not None:
+        raise JaxdelayError("lqg takes no distributed delay. Use lqr, or approximate it by several delays.")
     Q, R = checks.weights(Q, R, plant.p, plant.m)
     weights = _Weights(Q, R, *integral_action(integral, integral_weight, Q, plant.m))
     if disturbance is not None:

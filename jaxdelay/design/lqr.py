@@ -193,6 +193,6 @@ def _solve(
 
 def _decays(plant: DelaySystem, model: LiftedModel, K: Gain) -> Bool[Array, ""]:
     """Whether the loop decays faster than rounding alone makes a mode on the axis that Q does not weigh."""
-    A, eye = plant.A + plant.Ad.sum(0), jnp.eye(len(model.F))
+    A, eye = plant.static[0], jnp.eye(len(model.F))
     slowest = 1e-7 * jnp.minimum(1 / model.lifting.span, abs(A * A.T).max() ** 0.5)
     return lyapunov(model.F - model.G @ K + slowest * eye, eye)[1]

@@ -104,14 +104,12 @@ def _lists(owner: Any, names: tuple[str, ...]) -> dict[str, Any]:
 
 def _encode(controller: Controller) -> dict[str, Any]:
     document = {name: getattr(controller, name) for name in _LISTS} | _lists(controller, _ARRAYS)
-    for name in _KERNELS:
-        kernel = getattr(controller, name)
-        document[name] = _lists(kernel.basis, ("ends", "size")) | _lists(kernel, ("weights",))
+    document |= {name: _encode_kernel(getattr(controller, name)) for name in _KERNELS}
     document["plant"] = plant = controller.plant and _encode_plant(controller.plant)
     added = _lists(controller, ("load_op", "load_names"))
     if (observer := controller.observer) is not None:
         added["observer"] = {"system": _encode_plant(observer.system)} | _lists(observer, _OBSERVER)
-    version = 2 if added or len(plant or ()) > len(_PLANT) else 1
+    version = 3 if "distributed" in (plant or ()) else 2 if added or len(plant or ()) > len(_PLANT) else 1
     if controller.plant is not None and controller.plant.evidence is not None:
         version, added["evidence"] = (
             3,
@@ -122,8 +120,18 @@ def _encode(controller: Controller) -> dict[str, Any]:
     return {"format": FORMAT, "version": version} | document | added
 
 
+def _encode_kernel(kernel: Kernel) -> dict[str, Any]:
+    return _lists(kernel.basis, ("ends", "size")) | _lists(kernel, ("weights",))
+
+
+def _decode_kernel(document: dict[str, Any]) -> Kernel:
+    return Kernel(Legendre(document["ends"], document["size"]), document["weights"])
+
+
 def _encode_plant(plant: DelaySystem) -> dict[str, Any]:
     document = _lists(plant, _PLANT + _OUTPUTS) | ({} if plant.delayed_input else {"Bd": None})
+    if plant.distributed is not None:
+        document["distributed"] = _encode_kernel(plant.distributed)
     if plant.disturbance is not None:
         # JSON has no infinity.
         endless = {"band": None} if np.all(np.isinf(plant.disturbance.band)) else {}
@@ -135,9 +143,7 @@ def _decode(document: dict[str, Any]) -> Controller:
     fields = {name: document[name] for name in _ARRAYS + _LISTS}
     if any(fields[name] is None for name in _ARRAYS):
         raise ValueError(f"each of {', '.join(_ARRAYS)} must be an array.")
-    for name in _KERNELS:
-        kernel = document[name]
-        fields[name] = Kernel(Legendre(kernel["ends"], kernel["size"]), kernel["weights"])
+    fields |= {name: _decode_kernel(document[name]) for name in _KERNELS}
     fields |= {name: document.get(name) for name in ("load_op", "load_names")}
     if (observer := document.get("observer")) is not None:
         fields["observer"] = Observer(
@@ -154,4 +160,6 @@ def _decode_plant(document: dict[str, Any]) -> DelaySystem:
     if (disturbance := document.get("disturbance")) is not None:
         endless = {"band": np.inf} if disturbance["band"] is None else {}
         fields["disturbance"] = Disturbance(*((disturbance | endless)[name] for name in _DISTURBANCE))
+    if (kernel := document.get("distributed")) is not None:
+        fields["distributed"] = _decode_kernel(kernel)
     return DelaySystem(**fields)

@@ -7,29 +7,32 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array
 
 from .. import checks
-from ..linear.basis import Legendre
-from ..linear.controller import Controller, as_controller
+from ..compiled.staging import eagerly
+from ..linear.controller import Controller
 from ..linear.design import Design, Iterates
-from ..linear.lifting import Lifting
-from ..linear.plant import DelaySystem, with_evidence
+from ..linear.plant import with_evidence
 from ..linear.value import Value
 from ..linear.weights import integral_action
 from ..refusals import Finding, LearnStatus, Test
 from ..results import JaxdelayError, is_traced
 from ..validation.regression_evidence import evidence
 from . import methods
+from .algorithm import NAMES
 from .integrals import Integrals, Summary
-from .log.record import Units
+from .layout import in_log_units
+from .literal import BoxIntegrals
 from .models.plants import as_plant, operating_point, unscaled
+from .options import checked_problem
 from .report import LearnReport
+from .sizes import by_residual
 from .verification import Judge, appoint
 
 
 def policy_iteration(
-    integrals: Integrals,
+    integrals: Integrals | BoxIntegrals,
     Q: Any,
     R: Any,
     *,
@@ -44,30 +47,58 @@ def policy_iteration(
 
     Args:
         Q, R: Each a number, a diagonal or a matrix.
-        initial: A stabilising gain or `Controller` to iterate from. Every iterate is kept.
+        initial: A stabilising gain or `Controller` to iterate from. Every iterate is kept. Without it,
+            Algorithm 1 takes its first gain from value iteration.
         delta: The iteration stops when the gain changes by less than this share of its size.
         setpoint: The state to regulate to. By default it is the origin if the log shows no offset, and
             otherwise the equilibrium nearest the log's mean.
         integral, integral_weight: Integral action, as in `lqr`.
         throw: Whether a refusal raises. Otherwise it shows in `design.result`.
     """
-    summary, (state_names, input_names) = integrals.summary, integrals.names
-    n, m = summary.record.n, summary.record.m
-    Q, R = checks.weights(Q, R, n, m)
-    integral, weight = integral_action(integral, integral_weight, Q, m)
-    if integral and summary.settings.method == "paper":
-        raise JaxdelayError('Algorithm 1 has no integral action. Use method="paired" with `integral`.')
+    literal, n = isinstance(integrals, BoxIntegrals), integrals.layout.lifting.n
+    method = integrals.method if isinstance(integrals, BoxIntegrals) else integrals.summary.settings.method
+    Q, R, initial = checked_problem(integrals.layout.lifting, Q, R, initial)
+    integral, weight = integral_action(integral, integral_weight, Q, len(R))
+    if integral and method != "paired":
+        raise JaxdelayError(
+            f'{NAMES[method].capitalize()} has no integral action. Use method="paired" with `integral`.'
+        )
+    if method == "value" and initial is not None:
+        raise JaxdelayError('Value iteration starts from zero. Leave `initial` out, or use method="paper".')
+    if literal and setpoint is not None:
+        raise JaxdelayError(
+            "Without safeguards the log is taken about the origin. Subtract the setpoint from it."
+        )
     if not is_traced(delta) and not 0 < delta < 1:
         raise JaxdelayError(f"delta must lie between 0 and 1, but is {delta}.")
-    if initial is not None:
-        initial = as_controller(initial, DelaySystem(np.zeros((n, n)), np.zeros((n, m)), tau=0))
+    if isinstance(integrals, BoxIntegrals):
+        design = integrals.design(Q, R, initial, delta)
+        return design.result.raise_if_failed(design) if throw else design
+    summary, (state_names, input_names) = integrals.summary, integrals.names
     setpoint = None if setpoint is None else checks.shaped("setpoint", setpoint, (n,))
-    design = _design(summary, Q, R, initial, delta, setpoint, _lags_in_use(summary), weight, integral)
+
+    def solve(summary: Summary) -> Design:
+        used = _lags_in_use(summary)
+        return _design(summary, Q, R, initial, delta, setpoint, used, weight, integral, _unseen_inputs(summary))
+
+    if summary.settings.model_free and not summary.given[0] and not is_traced(summary, Q, R, initial, delta, setpoint):
+        with eagerly():
+            design = by_residual(lambda size: solve(integrals.resized(size).summary._replace(given=summary.given)), summary.layout.lifting.size)
+    else:
+        design = solve(summary)
     # The names stay out of the compiled program, so that a log with other names reuses it.
     if state_names or input_names:
         controller = dataclasses.replace(design.controller, state_names=state_names, input_names=input_names)
         design = dataclasses.replace(design, controller=controller)
     return design.result.raise_if_failed(design) if throw else design
+
+
+def _unseen_inputs(summary: Summary) -> bool:
+    """Whether the model has an input delay that a model-free learner left out."""
+    mask, n = summary.found.model.mask, summary.record.n
+    return not (is_traced(mask, summary.layout.past_inputs)) and bool(
+        np.asarray(mask)[1:, n:].any() and not summary.layout.past_inputs
+    )
 
 
 def _lags_in_use(summary: Summary) -> np.ndarray:
@@ -77,7 +108,7 @@ def _lags_in_use(summary: Summary) -> np.ndarray:
     return np.array([0, *(used or [1])])
 
 
-@functools.partial(jax.jit, static_argnames="integral")
+@functools.partial(jax.jit, static_argnames=("integral", "unseen_inputs"))
 def _design(
     summary: Summary,
     Q: Array,
@@ -88,24 +119,29 @@ def _design(
     used: Array,
     weight: Any,
     integral: tuple[int, ...],
+    unseen_inputs: bool,
 ) -> Design:
     settings, units, model = summary.settings, summary.record.units, summary.found.model
-    lifting, unit = _in_log_units(summary.layout.lifting, integral, units)
+    lifting, unit = in_log_units(summary.layout.lifting, integral, units)
     x_unit, u_unit, e_unit = unit[: lifting.n], units.scale[lifting.n :], unit[lifting.blocks[3]]
     weight = None if weight is None else weight * jnp.outer(e_unit, e_unit)
     Q, R = Q * jnp.outer(x_unit, x_unit), R * jnp.outer(u_unit, u_unit)
-    judge = appoint(model, summary.layout, Q, R, integral, weight)
+    layout = summary.layout
+    if unseen_inputs:
+        lifted = dataclasses.replace(layout.lifting, u_basis=layout.lifting.x_basis)
+        layout = layout._replace(lifting=lifted, past_inputs=True)
+    judge = appoint(model, layout, Q, R, integral, weight)
     first = None if initial is None else lifting.gain(initial) * unit / u_unit[:, None]
     shown = evidence(summary.record, summary.found, model)
     problem = methods.Problem(summary, judge, first, delta, shown.parasitics)
     paired = methods.paired if settings.fills else methods.paired_unfilled
-    solved = methods.paper(problem) if settings.method == "paper" else paired(problem)
+    solved = methods.model_free(problem) if settings.model_free else paired(problem)
 
     point, held = operating_point(model, units, setpoint)
     plant = as_plant(
         unscaled(model.regression.theta, units)[:, used],
         units.span * model.lags[used],
-        bool(lifting.u_basis.size),
+        bool(lifting.u_basis.size) or unseen_inputs,
         point,
     )
     K, Ks = (gain * u_unit[:, None] / unit for gain in (solved.K, solved.iteration.K))
@@ -118,17 +154,6 @@ def _design(
         _result(problem, solved, held),
         LearnReport.of(problem, solved, plant),
     )
-
-
-def _in_log_units(
-    scaled: Lifting, integral: tuple[int, ...], units: Units
-) -> tuple[Lifting, Float[Array, " d"]]:
-    """The lifting in the log's unit of time, and the size of a scaled unit of each of its entries."""
-    x_basis, u_basis = (Legendre(b.ends * units.span, b.size) for b in (scaled.x_basis, scaled.u_basis))
-    x, u = units.scale[: scaled.n], units.scale[scaled.n :]
-    histories = jnp.append(jnp.tile(x, x_basis.dimension), jnp.tile(u, u_basis.dimension)) * units.span**0.5
-    unit = jnp.concatenate([x, histories, x[np.array(integral, int)] * units.span])
-    return Lifting(x_basis, u_basis, scaled.n, scaled.m, integral), unit
 
 
 def _result(problem: methods.Problem, solved: methods.Solution, held: Array) -> Finding:
@@ -147,7 +172,7 @@ def _result(problem: methods.Problem, solved: methods.Solution, held: Array) -> 
         Test.RESOLUTION.at_least(size, jnp.ceil(needed), verify & (size > 0)),
         LearnStatus.NOT_STABILISABLE.when(verify & ~judge.stabilisable),
         LearnStatus.UNSTABLE_INITIAL.when(unstable_start),
-        LearnStatus.RANK_DEFICIENT.when(~solved.full_rank),
+        solved.rank,
         *(verdict.tests(summary.found) if verify else []),
         LearnStatus.NOT_CONVERGED.when(~(run.evaluated & run.converged) | (verify & ~verdict.safe)),
         Test.EXCESS.at_most(verdict.excess, where=verify),

@@ -11,14 +11,11 @@ from .. import checks
 from ..linear.basis import Legendre
 from ..linear.lifting import SAME_LAG, Lifting
 from ..results import JaxdelayError, is_traced
-from .log.record import Record
-from .models.point_delays import Model
-from .options import Settings
+from .log.record import Units
 
-_SIZES, MOST_SIZE = (8, 12, 16, 24, 32), 48
-LEAST_SIZE = {"paired": _SIZES[0], "paper": 1}
+MOST_SIZE, MOST_DELAYS = 48, 16
 # Entries of the lifted state. Algorithm 1's matrices grow as their fourth power.
-_MOST_DIMENSION = {"paired": 1500, "paper": 64}
+_MOST_DIMENSION = {"paired": 1500, "paper": 64, "value": 64}
 # Every channel is integrated against every function, whether or not its past enters the lifted state.
 _MOST_FEATURES = 4000
 # A user's basis is expanded in this many Legendre functions, so that every controller has one form.
@@ -53,13 +50,16 @@ class Layout(NamedTuple):
     @property
     def selection(self) -> Float[Array, "directions d"]:
         """Orthonormal or zero rows that give the lifted state in use from z."""
+        return self.directions * self.active
+
+    @property
+    def directions(self) -> Float[Any, "directions d"]:
+        """The same with every function in use."""
         lifting = self.lifting
         if self.mixing is None:
-            return jnp.diag(self.active.astype(float))
+            return np.eye(lifting.dimension)
         widths = [lifting.n] + [lifting.m] * bool(lifting.u_basis.size)
-        return (
-            block_diag(np.eye(lifting.n), *(jnp.kron(self.mixing, np.eye(k)) for k in widths)) * self.active
-        )
+        return block_diag(np.eye(lifting.n), *(jnp.kron(self.mixing, np.eye(k)) for k in widths))
 
     def positions(self) -> tuple[np.ndarray, np.ndarray]:
         """The feature and the channel of each entry of [Z, U, Ż], for the taps of `lifted_taps`."""
@@ -73,28 +73,23 @@ class Layout(NamedTuple):
 
 
 def choose_layout(
-    record: Record,
-    model: Model,
-    ends: Any,
-    settings: Settings,
-    basis_size: int | None,
-    basis: Any,
-    delayed_input: bool | None,
+    shape: tuple[int, int], ends: Any, span: Any, method: str, size: int, basis: Any, states: Any, inputs: Any
 ) -> Layout:
-    """The layout for pieces of history with these ends, in spans. The model settles what is left at None."""
-    mask, n = checks.namespace(model).asarray(model.mask), record.n
-    states = mask[1:, :n].any() | (not settings.fills)
-    inputs = mask[1:, n:].any() if delayed_input is None else np.bool_(delayed_input)
-    room_for_inputs = bool(is_traced(inputs) or inputs)
-    if basis is None:
-        size = basis_size or _size(record, model, ends, settings.method, room_for_inputs)
-        mixing, functions = None, size * len(ends)
-    else:
-        size, mixing = _EXPANSION, _mixing(basis, Legendre(ends, _EXPANSION), record.units.span)
-        functions = len(mixing)
-    require_room(n, record.m, functions, room_for_inputs, settings.method)
-    lifting = Lifting(Legendre(ends, size), Legendre(ends, size * room_for_inputs), n, record.m)
-    return Layout(lifting, size, states, inputs, mixing)
+    """For n states and m inputs, on pieces of history with these ends, in units of `span`.
+
+    `states` and `inputs` say whose past is in use. A user's `basis` takes the place of `size`.
+    """
+    room_for_inputs, mixing = bool(is_traced(inputs) or inputs), None
+    if basis is not None:
+        size, mixing = _EXPANSION, _mixing(basis, Legendre(ends, _EXPANSION), span)
+    require_room(*shape, size * len(ends) if mixing is None else len(mixing), room_for_inputs, method)
+    return Layout(
+        Lifting(Legendre(ends, size), Legendre(ends, size * room_for_inputs), *shape),
+        size,
+        states,
+        inputs,
+        mixing,
+    )
 
 
 def require_room(n: int, m: int, functions: int, past_inputs: bool, method: str) -> None:
@@ -108,6 +103,17 @@ def require_room(n: int, m: int, functions: int, past_inputs: bool, method: str)
         )
 
 
+def in_log_units(
+    scaled: Lifting, integral: tuple[int, ...], units: Units
+) -> tuple[Lifting, Float[Array, " d"]]:
+    """The lifting in the log's unit of time, and the size of a scaled unit of each of its entries."""
+    x_basis, u_basis = (Legendre(b.ends * units.span, b.size) for b in (scaled.x_basis, scaled.u_basis))
+    x, u = units.scale[: scaled.n], units.scale[scaled.n :]
+    histories = jnp.append(jnp.tile(x, x_basis.dimension), jnp.tile(u, u_basis.dimension)) * units.span**0.5
+    unit = jnp.concatenate([x, histories, x[np.array(integral, int)] * units.span])
+    return Lifting(x_basis, u_basis, scaled.n, scaled.m, integral), unit
+
+
 def distinct_delays(tau: Any) -> Any:
     """The positive delays in increasing order, or a single zero. Traced ones must be distinct already."""
     ends = checks.delays(tau)
@@ -115,29 +121,12 @@ def distinct_delays(tau: Any) -> Any:
         return jnp.sort(ends)
     ends = np.sort(ends)
     ends = ends[np.diff(ends, prepend=0) > SAME_LAG * ends[-1]] if ends[-1] else ends[-1:]
-    checks.count("The number of delays", len(ends), 16)
+    checks.count("The number of delays", len(ends), MOST_DELAYS)
     return ends
-
-
-def _size(record: Record, model: Model, ends: Any, method: str, inputs: bool) -> int:
-    if method == "paper":
-        # The unknowns grow as the square of the lifted state. `learn` also tries each smaller size.
-        channels = record.n + record.m * inputs
-        return int(np.clip((32 - record.n) // (channels * len(ends)), 1, 8))
-    if is_traced(model):
-        return _SIZES[0]
-    # The kernels oscillate as the plant does, and jump where a delay lies inside a piece.
-    theta, fits, mask = map(np.asarray, (model.regression.theta, model.fits, model.mask))
-    natural = np.abs(np.linalg.eigvals(np.nan_to_num(theta[:, 0, : record.n])).imag).max()
-    turns = max(record.rates.max(), natural * fits) * np.diff(ends, prepend=0).max() / 2
-    needed = 4 + turns + 6 * mask[-1].any()
-    return next((size for size in _SIZES if size >= needed), MOST_SIZE)
 
 
 def _mixing(basis: Any, expansion: Legendre, span: Any) -> Any:
     """Orthonormal rows that span the user's basis, in terms of `expansion`."""
-    if basis is None:
-        return None
     theta, weights = expansion.quadrature(4 * _EXPANSION)
     values = checks.real_array("basis", [basis(angle) for angle in theta * span]).reshape(len(theta), -1)
     xp = checks.namespace(values, theta)

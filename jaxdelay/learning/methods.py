@@ -6,14 +6,16 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Float
 
-from ..linear.iteration import Gain, Iteration, iterate, iterate_on_model, limit
+from ..linear.iteration import Gain, Iteration, iterate_on_model, limit
 from ..linear.lifting import Lifting
 from ..linear.matrix_equations import Square, one_at_a_time
-from .evaluation import Dynamics, bellman_least_squares, fixed_point, paired_fit, paired_residual, reduced_fit
+from ..refusals import Outcome, Test
+from . import algorithm
+from .evaluation import Dynamics, paired_fit, paired_residual, reduced_fit
 from .integrals import Summary
-from .products import excited_subspace
+from .products import Products, excited_subspace
 from .verification import Judge, Verdict, embedding, lifted_model, verdict
 
 # The noise floor rises by these factors until the gain agrees with the point-delay model.
@@ -63,7 +65,10 @@ class Solution(NamedTuple):
     verdict: Verdict
     directions: Float[Array, ""]  # how many of them the data decided
     residual: Float[Array, ""]
-    full_rank: Bool[Array, ""]
+    rank: Outcome = Outcome(False, 0)
+    equations: tuple[Products, Square, Square, Gain] | None = (
+        None  # those of a model-free method, at its limit
+    )
 
 
 def paired(problem: Problem) -> Solution:
@@ -75,7 +80,7 @@ def paired(problem: Problem) -> Solution:
     dynamics, directions = paired_fit(problem.summary.features, layout.active, prior, floor)
     F, G = _with_integrators(dynamics, np.eye(len(prior)), problem.lifting)
     K, P = limit(F, G, problem.W, problem.judge.R, run)
-    return Solution(K, P, run, judged, directions, _residual(problem, dynamics, K, P), jnp.array(True))
+    return Solution(K, P, run, judged, directions, _residual(problem, dynamics, K, P))
 
 
 @one_at_a_time
@@ -118,28 +123,25 @@ def paired_unfilled(problem: Problem) -> Solution:
     K, P, run = _lifted(T, *limit(F, G, W, R, run), run, problem.first)
     full = subspace.back @ jnp.hstack([dynamics[:, :r] @ subspace.T, dynamics[:, r:]])
     residual = _residual(problem, full, K, P)
-    return Solution(K, P, run, problem.verdict(K), subspace.kept.sum() + len(R), residual, jnp.array(True))
+    return Solution(K, P, run, problem.verdict(K), subspace.kept.sum() + len(R), residual)
 
 
-def paper(problem: Problem) -> Solution:
-    """Algorithm 1. Without a first gain it starts from the model's; its limit does not depend on that."""
-    products, R = problem.summary.products, problem.judge.R
+def model_free(problem: Problem) -> Solution:
+    """Algorithm 1 or value iteration. The model comes in only afterwards, for the verdict."""
+    products, R, method = problem.summary.products, problem.judge.R, problem.summary.settings.method
     assert products is not None
-    T, back, kept = products.subspace
-    first = problem.judge.K @ problem.embedding.T if problem.first is None else problem.first
-    W = back.T @ problem.W @ back
-    fixed = jax.lax.stop_gradient((products, W, R))
-
-    def step(K: Gain) -> tuple[Square, Gain, Array]:
-        P, better, _ = bellman_least_squares(*fixed, K)
-        return P, better, jnp.isfinite(better).all()
-
-    run = iterate(step, *jax.lax.stop_gradient((first @ back, problem.delta)))
-    residual = bellman_least_squares(*fixed, run.K[-1])[2]
-    K, P, run = _lifted(T, *fixed_point(products, W, R, run.K[-1], run.P[-1]), run, first)
-    r = kept.sum()
-    full_rank = (products.equations >= r * (r + 1) / 2 + len(R) * r) & (r > 0) & run.evaluated
-    return Solution(K, P, run, problem.verdict(K), r + len(R), residual, full_rank)
+    (T, back, kept), gram = products.subspace, products.gram
+    W, first = back.T @ problem.W @ back, None if problem.first is None else problem.first @ back
+    equations = algorithm.projected_least_squares, algorithm.Projected.of(gram, kept), gram, kept
+    K, P, run = algorithm.solve_by(method, *equations, W, R, first, problem.delta)
+    residual = algorithm.residual(*jax.lax.stop_gradient((gram, W, R, K, P)))
+    rank = Test.RANK.at_least(
+        products.equations * kept.any(), jnp.maximum(algorithm.used_columns(kept, len(R)).sum(), 1)
+    )
+    lifted = _lifted(T, K, P, run, problem.first)
+    return Solution(
+        *lifted, problem.verdict(lifted[0]), kept.sum() + len(R), residual, rank, (products, W, R, K)
+    )
 
 
 def _with_integrators(dynamics: Array, back: Any, lifting: Lifting) -> tuple[Square, Float[Array, "d m"]]:

@@ -2,13 +2,19 @@
 
 import dataclasses
 from collections.abc import Callable
+from typing import Any
 
 import jax
+import numpy as np
 from jaxtyping import Array
 
+from .. import checks
+from ..linear.controller import Controller, as_controller
+from ..linear.lifting import Lifting
+from ..linear.plant import DelaySystem
 from ..results import JaxdelayError
 
-METHODS, RULES = ("paired", "paper"), ("gauss", "midpoint", "trapezoid", "simpson")
+METHODS, RULES = ("paired", "paper", "value"), ("gauss", "midpoint", "trapezoid", "simpson")
 # The options that the library chooses unless the user gives them.
 CHOSEN = "basis_size", "delayed_input", "width", "hold"
 
@@ -57,3 +63,18 @@ class Settings:
         for name, choices in ("method", METHODS), ("rule", RULES):
             if (value := getattr(self, name)) not in choices:
                 raise JaxdelayError(f"{name} must be one of {', '.join(choices)}, but is {value!r}.")
+
+    @property
+    def model_free(self) -> bool:
+        return self.method != "paired"
+
+
+def box(s: Array) -> Array:
+    return 1 + 0 * s
+
+
+def checked_problem(lifting: Lifting, Q: Any, R: Any, gain: Any) -> tuple[Array, Array, Controller | None]:
+    """The weights as matrices, and a gain as a controller, for a plant of this size."""
+    n, m = lifting.n, lifting.m
+    blank = DelaySystem(np.zeros((n, n)), np.zeros((n, m)))
+    return *checks.weights(Q, R, n, m), None if gain is None else as_controller(gain, blank)

@@ -7,14 +7,14 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
-from ..linear.matrix_equations import solve
-from .algebra import masked, principal_directions
-from .features import Features, evaluate, lifted_taps, quadrature_rule
+from .algebra import principal_directions
+from .features import Features
 from .layout import Layout
 from .log.cells import Cells
 from .log.moments import Sums, gram_of, over_log
 from .log.windows import Windows, over_windows
 from .options import Settings
+from .taps import evaluate, lifted_taps, quadrature_rule
 
 # A window of Algorithm 1 spans at most this many steps between filtered samples, and one starts every
 # `_HOP` steps.
@@ -30,16 +30,10 @@ class Subspace(NamedTuple):
 
 
 class Products(NamedTuple):
-    """The least squares of Algorithm 1, with the columns of P projected out once for all iterations.
-
-    Over a window, let y hold the integrals of ξ_i ξ_j (i <= j) and of u ⊗ ξ, and let ∫ d(ξ'Pξ) = D p.
-    For D p = y w, the best p is `values` @ w, and the sum of squared residuals is w' `leftover` w.
-    """
+    """The Gram matrix of the windows' rows, in the coordinates of `subspace`, and how many they are."""
 
     subspace: Subspace
-    values: Float[Array, "q q+mr"]
-    leftover: Float[Array, "q+mr q+mr"]
-    total: Float[Array, "q+mr q+mr"]  # y'y
+    gram: Float[Array, "2q+mr 2q+mr"]
     equations: Float[Array, ""]
 
 
@@ -64,7 +58,7 @@ def window_products(
     """Filter the log with `smoothing`, and integrate its products over overlapping windows of this width."""
     subspace = excited_subspace(layout, features, settings.safeguards.noise_floor)
     sums = over_log(_product_sums, cells, smoothing, width, layout, features.mean, subspace.T, hold, settings)
-    return _projected(sums.products, subspace)
+    return _products(sums.products, subspace)
 
 
 @jax.jit
@@ -82,6 +76,9 @@ def _product_sums(
     i, j = np.triu_indices(r)
     s = 2 * np.arange(_STEPS + 1) * smoothing.stride * smoothing.cell / width - 1
     rule = quadrature_rule("simpson" if settings.rule == "simpson" else "trapezoid", _STEPS)[1]
+    if settings.rule == "midpoint":
+        # Every second filtered sample is the middle of a panel.
+        rule = np.arange(_STEPS + 1) % 2 * 2 / _STEPS
     weights = (s <= 1) * rule * evaluate(settings.window or (lambda s: (1 - s * s) ** 4), s)
 
     def summand(integrals: Array, valid: Array) -> Array:
@@ -98,9 +95,5 @@ def _product_sums(
 
 
 @jax.jit
-def _projected(sums: Array, subspace: Subspace) -> Products:
-    i, j = np.triu_indices(len(subspace.kept))
-    q, used, gram = len(i), subspace.kept[i] & subspace.kept[j], sums[1:, 1:]
-    changes, cross, total = gram[:q, :q], gram[:q, q:], gram[q:, q:]
-    values = solve(masked(changes, used, 1e-12 * jnp.diag(changes).max()), cross)
-    return Products(subspace, values, total - cross.T @ values, total, sums[0, 0])
+def _products(sums: Array, subspace: Subspace) -> Products:
+    return Products(subspace, sums[1:, 1:], sums[0, 0])

@@ -15,9 +15,12 @@ from ..linear.design import Report, in_words
 from ..linear.plant import DelaySystem
 from ..validation.regression import significance
 from ..validation.terms import UPPER_BOUND
+from .algorithm import NAMES
 from .methods import Problem, Solution
 from .models.point_delays import Model
 from .options import CHOSEN, Settings
+from .products import Products
+from .rank import RankCondition, rank_condition, square_root
 from .verification import Judge, lifted_model
 
 
@@ -58,6 +61,7 @@ class LearnReport(Report):
     evidence: tuple[Judge, Model, Array, Array, Array] = eqx.field(repr=False)
     given: Array | np.ndarray = eqx.field(repr=False)
     settings: Settings = eqx.field(repr=False)
+    equations: tuple[Products, Array, Array, Array] | None = eqx.field(repr=False)
     caution: Caution | None = None
     bad_readings: BadReadings = eqx.field(static=True, default=BadReadings())
 
@@ -74,7 +78,7 @@ class LearnReport(Report):
         return cls(
             jnp.asarray(size),
             jnp.asarray(layout.past_inputs),
-            found.model.hold,
+            summary.hold,
             found.disturbed,
             summary.width * units.span,
             found.model.windows,
@@ -88,7 +92,20 @@ class LearnReport(Report):
             jax.lax.stop_gradient(evidence),
             summary.given,
             summary.settings,
+            jax.lax.stop_gradient(solved.equations),
         )
+
+    @property
+    def rank_condition(self) -> RankCondition | None:
+        """That of Algorithm 1 at the last gain, on the excited directions. Paired windows have none."""
+        if self.equations is None:
+            return None
+        products, *problem = self.equations
+        return rank_condition(square_root(products.gram), products.subspace.kept, *problem)
+
+    @property
+    def singular_values(self) -> np.ndarray | None:
+        return self.rank_condition and self.rank_condition.singular_values
 
     @property
     def decay_rate(self) -> float:
@@ -160,7 +177,15 @@ class LearnReport(Report):
                 "route",
                 "the log's columns are the whole state, so the controller is learned from them directly",
             ),
-            ("method", f"{'Algorithm 1' if settings.method == 'paper' else 'paired windows'}, {steps}"),
+            ("method", f"{NAMES.get(settings.method, 'paired windows')}, {steps}"),
+            (
+                "model",
+                "only checks the result"
+                if settings.model_free
+                else "only checks the result and bounds the noise"
+                if not settings.fills
+                else "checks the result, and fills in what the log does not excite",
+            ),
             *self.bad_readings.rows(),
             ("basis size", f"{int(report.basis_size)}, {source['basis_size']}"),
             ("input", f"{'held' if report.hold else 'continuous'} between samples, {source['hold']}"),
@@ -169,6 +194,7 @@ class LearnReport(Report):
             ("excitation", f"{report.directions:.0f} of {report.dimension} directions; the rest {rest}"),
             ("weakest input", f"its effect is {report.significance:.3g} standard errors"),
             ("point-delay model", report._model_in_words()),
+            *([] if report.equations is None else [("rank condition", str(report.rank_condition))]),
             ("Bellman residual", f"{report.residual:.2g}"),
         ]
         if np.isfinite(report.excess):
@@ -192,6 +218,7 @@ class LearnReport(Report):
             for kind, used in (("state", row[0]), ("input", row[-1]))
             if used
         ]
+        terms = [f"state delays spread over {span:.4g}"] if model.tapped else terms
         verdict = f"leaves {self.misfit:.1%} unexplained" if self.misfit > 5e-4 else "explains the log"
         return f"{', '.join(terms) or 'no delay'}; it {verdict}"
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import equinox as eqx
@@ -10,6 +11,9 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from .. import checks
+from ..results import JaxdelayError, is_traced
+
+_MOST_TERMS = 96
 
 
 def legendre(s: Float[Array | np.ndarray, "*points"], size: int) -> Float[Any, "*points size"]:
@@ -117,5 +121,51 @@ class Kernel(eqx.Module):
     def zero(cls, rows: int, columns: int) -> "Kernel":
         return cls(Legendre.empty(), np.zeros((0, rows, columns)))
 
+    @classmethod
+    def of(cls, function: Callable[[float], Any], ends: Any, size: int | None = None) -> "Kernel":
+        """The Legendre series of a matrix function on -max(ends) <= θ <= 0, whose jumps are at -ends.
+
+        Without a `size` it keeps as many terms on each piece as give ten digits.
+        """
+        basis = Legendre(
+            checks.delays(ends, "ends"), _MOST_TERMS if size is None else checks.count("size", size, 512)
+        )
+        checked_kernel("the kernel", cls(basis, np.zeros((basis.dimension, 1, 1))), 1, 1)
+        theta, weights = basis.quadrature(basis.size + 8)
+        values = checks.real_array("The kernel's values", [function(angle) for angle in theta])
+        xp = checks.namespace(values, theta)
+        series = xp.tensordot(
+            (weights[:, None] * basis(theta)).T, values.reshape(len(theta), *(values.shape[1:] or (1, 1))), 1
+        )
+        if size is not None:
+            return cls(basis, series)
+        if xp is not np:
+            raise JaxdelayError("A traced kernel cannot choose its number of terms. Give size.")
+        series = series.reshape(basis.pieces, basis.size, *series.shape[1:])
+        sizes = abs(series).reshape(basis.pieces, basis.size, -1).max((0, 2))
+        size = 1 + np.flatnonzero(sizes >= 1e-10 * sizes.max())[-1] * bool(sizes.any())
+        if size > _MOST_TERMS - 4:
+            raise JaxdelayError(
+                f"{_MOST_TERMS} terms do not resolve this kernel. List the lags of its jumps, kinks and "
+                "narrow peaks in `ends`, or give size to accept an approximation."
+            )
+        return cls(Legendre(basis.ends, int(size)), series[:, :size].reshape(-1, *series.shape[2:]))
+
     def __call__(self, theta: Any) -> Float[Array, "*theta rows columns"]:
         return checks.namespace(theta, self).tensordot(self.basis(theta), self.weights, axes=1)
+
+
+def checked_kernel(name: str, kernel: Kernel | None, rows: int, columns: int) -> Kernel:
+    if kernel is None:
+        return Kernel.zero(rows, columns)
+    if not isinstance(kernel, Kernel):
+        raise JaxdelayError(f"{name} must be a Kernel, such as Kernel.of(function, ends), but is {kernel!r}.")
+    ends = checks.real_array(f"The ends of {name}", kernel.basis.ends).reshape(-1)
+    if kernel.basis.size and not is_traced(ends) and not (np.diff(ends, prepend=0.0) > 0).all():
+        raise JaxdelayError(f"The ends of {name} must be positive lags in increasing order, but are {ends}.")
+    basis = Legendre(ends, checks.count(f"The size of {name}", kernel.basis.size, 100_000, least=0))
+    shape = basis.dimension, rows, columns
+    return Kernel(
+        basis,
+        checks.shaped(f"The weights of {name}", kernel.weights, shape) if basis.size else np.zeros(shape),
+    )

@@ -7,8 +7,8 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from .. import checks
-from ..results import JaxdelayError, is_traced
-from .basis import Kernel, Legendre
+from ..results import JaxdelayError
+from .basis import Kernel, checked_kernel
 from .plant import DelaySystem, equilibria, on_host, optional, require_plant
 
 if TYPE_CHECKING:
@@ -34,9 +34,7 @@ class Observer(eqx.Module):
     def rest(self) -> Float[Any, "states signals"]:
         """From constant inputs to the state that they lead to."""
         system = on_host(self.system)
-        return -checks.namespace(system).linalg.solve(
-            system.A + system.Ad.sum(0), system.B + system.Bd.sum(0)
-        )
+        return -checks.namespace(system).linalg.solve(*system.static)
 
 
 class Controller(eqx.Module):
@@ -83,7 +81,7 @@ class Controller(eqx.Module):
             raise JaxdelayError(f"K0 must have shape (inputs, states), but has shape {K0.shape}.")
         self.K0 = checks.namespace(K0).atleast_2d(K0)
         m, n = self.K0.shape
-        self.K1, self.Ku = _kernel("K1", K1, m, n), _kernel("Ku", Ku, m, m)
+        self.K1, self.Ku = checked_kernel("K1", K1, m, n), checked_kernel("Ku", Ku, m, m)
         self.load_op = None if load_op is None else checks.real_array("load_op", load_op).reshape(-1)
         self.load_names = checks.names("load_names", load_names, count_loads(self))
         n -= count_loads(self)
@@ -110,7 +108,7 @@ class Controller(eqx.Module):
             return equilibria(
                 plant, 1.0 if self.observer is None else priorities(self.observer.Q, self.integral)
             )[1]
-        A, B = plant.A + plant.Ad.sum(0), plant.B + plant.Bd.sum(0)
+        A, B = plant.static
         # Scaled columns keep the rank from depending on the inputs' units.
         scale = xp.abs(B).max(0) + ~B.any(0)
         return -xp.linalg.pinv(B / scale) @ A / scale[:, None]
@@ -124,22 +122,6 @@ class Controller(eqx.Module):
         from .sampled import sample
 
         return sample(self, dt, limits, back_off)
-
-
-def _kernel(name: str, kernel: Kernel | None, rows: int, columns: int) -> Kernel:
-    if kernel is None:
-        return Kernel.zero(rows, columns)
-    if not isinstance(kernel, Kernel):
-        raise JaxdelayError(f"{name} must be a Kernel(Legendre(ends, size), weights), but is {kernel!r}.")
-    ends = checks.real_array(f"The ends of {name}", kernel.basis.ends).reshape(-1)
-    if kernel.basis.size and not is_traced(ends) and not (np.diff(ends, prepend=0.0) > 0).all():
-        raise JaxdelayError(f"The ends of {name} must be positive lags in increasing order, but are {ends}.")
-    basis = Legendre(ends, checks.count(f"The size of {name}", kernel.basis.size, 100_000, least=0))
-    shape = basis.dimension, rows, columns
-    return Kernel(
-        basis,
-        checks.shaped(f"The weights of {name}", kernel.weights, shape) if basis.size else np.zeros(shape),
-    )
 
 
 def _observer(observer: Observer, p: int, m: int, loads: int, integrators: int) -> Observer:

@@ -30,15 +30,23 @@ def fastest_turning(plant: DelaySystem) -> float:
     coupled = np.abs(
         np.linalg.eigvals(plant.A[None] + np.array([-1, 0, 1])[:, None, None] * plant.Ad.sum(0)).imag
     )
-    return float(coupled.max() + delayed)
+    spread = (
+        0
+        if (kernel := plant.distributed) is None
+        else np.linalg.norm(kernel.weights) * kernel.basis.span**0.5
+    )
+    return float(coupled.max() + delayed + spread)
 
 
 def held(plant: DelaySystem, dt: float, least_size: int, noise: np.ndarray | None = None) -> Held:
     """With at least this many Legendre functions on each piece of history, and this `noise` on x'."""
-    free, n = DelaySystem(plant.A, tau=plant.tau, Ad=plant.Ad), plant.n
-    longest = plant.tau[plant.Ad.any((1, 2))].max(initial=0)
-    wanted = float(least_size + fastest_turning(plant) * longest)
-    size = min(wanted, 256, (LARGEST_DIMENSION / n - 1) / len(plant.tau))
+    free, n = DelaySystem(plant.A, tau=plant.tau, Ad=plant.Ad, distributed=plant.distributed), plant.n
+    unit, terms = (
+        given_lifting(free, None, (), 1),
+        0 if plant.distributed is None else plant.distributed.basis.size,
+    )
+    wanted = float(max(least_size, terms) + fastest_turning(plant) * unit.widest)
+    size = min(wanted, 256, (LARGEST_DIMENSION / n - 1) / unit.x_basis.pieces)
     F = np.asarray(LiftedModel.of(free, given_lifting(free, None, (), max(int(size), 1))).F)
     into = np.eye(len(F), n)
     matrices, lags = np.concatenate([plant.B[None], plant.Bd]), np.append(0, plant.tau) / dt

@@ -11,10 +11,17 @@ from jaxtyping import Array, Bool, Float, Int
 from .matrix_equations import Square, optimum, policy_value, riccati_solution, solve
 
 Gain = Float[Array, "m d"]
-# From a gain to its value P, the improved gain, and whether the evaluation succeeded.
-Step = Callable[[Gain], tuple[Float[Array, "d d"], Gain, Bool[Array, ""]]]
 
 MOST_ITERATES = 48
+
+
+class Step(NamedTuple):
+    """A gain's value, the improved gain, whether those were found, and what the next step needs besides."""
+
+    P: Square
+    better: Gain
+    evaluated: Bool[Array, ""]
+    memory: Any = None
 
 
 class Iteration(NamedTuple):
@@ -27,22 +34,22 @@ class Iteration(NamedTuple):
     converged: Bool[Array, ""]
 
 
-def iterate(step: Step, K: Gain, delta: Any) -> Iteration:
+def iterate(step: Callable[[Gain, Any], Step], K: Gain, delta: Any, memory: Any = None) -> Iteration:
     """Evaluate and improve from K, until the gain changes by less than the share `delta` of its size."""
 
-    def advance(carry: tuple[Iteration, Gain]) -> tuple[Iteration, Gain]:
-        (Ks, Ps, i, _, _), K = carry
-        P, better, evaluated = step(K)
+    def advance(carry: tuple[Iteration, Gain, Any]) -> tuple[Iteration, Gain, Any]:
+        (Ks, Ps, i, _, _), K, memory = carry
+        P, better, evaluated, memory = step(K, memory)
         converged = (i > 0) & (jnp.linalg.norm(K - Ks[i - 1]) <= delta * jnp.linalg.norm(K))
-        return Iteration(Ks.at[i].set(K), Ps.at[i].set(P), i + 1, evaluated, converged), better
+        return Iteration(Ks.at[i].set(K), Ps.at[i].set(P), i + 1, evaluated, converged), better, memory
 
-    def going(carry: tuple[Iteration, Gain]) -> Bool[Array, ""]:
+    def going(carry: tuple[Iteration, Gain, Any]) -> Bool[Array, ""]:
         return (carry[0].length < MOST_ITERATES) & carry[0].evaluated & ~carry[0].converged
 
     m, d = K.shape
     gains, values = jnp.zeros((MOST_ITERATES, m, d)), jnp.zeros((MOST_ITERATES, d, d))
     start = Iteration(gains, values, jnp.array(0), jnp.array(True), jnp.array(False))
-    done, _ = jax.lax.while_loop(going, advance, (start, K))
+    done = jax.lax.while_loop(going, advance, (start, K, memory))[0]
     kept = jnp.minimum(np.arange(MOST_ITERATES), done.length - 1)
     return done._replace(K=done.K[kept], P=done.P[kept])
 
@@ -57,9 +64,9 @@ def iterate_on_model(
     F, G, W, R, first, delta = jax.lax.stop_gradient((F, G, W, R, first, delta))
     improve = solve(R, G.T)
 
-    def evaluate_and_improve(K: Gain) -> tuple[Square, Gain, Bool[Array, ""]]:
+    def evaluate_and_improve(K: Gain, _: None) -> Step:
         P, stable = policy_value(F, G, W, R, K)
-        return P, improve @ P, stable
+        return Step(P, improve @ P, stable)
 
     return iterate(evaluate_and_improve, first, delta)
 

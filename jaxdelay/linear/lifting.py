@@ -106,6 +106,12 @@ def _kernel(block: Float[Array, "rows _"], basis: Legendre, channels: int) -> Ke
     return Kernel(basis, block.reshape(len(block), basis.dimension, channels).swapaxes(0, 1))
 
 
+def projected(kernel: Kernel, basis: Legendre) -> Kernel:
+    """The nearest kernel on `basis`."""
+    row: Any = _row(kernel, basis)
+    return _kernel(row, basis, kernel.weights.shape[2])
+
+
 def _row(kernel: Kernel, basis: Legendre) -> Float[Array | np.ndarray, "rows _"]:
     _, rows, channels = kernel.weights.shape
     if not kernel.basis.size or not basis.size:
@@ -176,8 +182,9 @@ def lift(
     c_flow, c_reads = _history(lifting.x_basis, active[0], plant.tau, plant.Ad)
     d_flow, d_reads = _history(lifting.u_basis, active[1], plant.tau, plant.Bd)
     c, d, e = len(c_flow), len(d_flow), len(lifting.integral)
+    spread = 0.0 if plant.distributed is None else _row(plant.distributed, lifting.x_basis)
     rows = [
-        [plant.A + c_reads[:, :n], c_reads[:, n:], d_reads[:, m:], xp.zeros((n, e))],
+        [plant.A + c_reads[:, :n], c_reads[:, n:] + spread, d_reads[:, m:], xp.zeros((n, e))],
         [c_flow, xp.zeros((c, d + e))],
         [xp.zeros((d, n + c)), d_flow[:, m:], xp.zeros((d, e))],
         [np.eye(n, lifting.dimension)[list(lifting.integral)]],

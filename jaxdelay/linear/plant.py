@@ -10,6 +10,7 @@ from jaxtyping import Array, Float
 
 from .. import checks
 from ..results import JaxdelayError, is_traced
+from .basis import Kernel, checked_kernel
 from .evidence import Evidence
 
 
@@ -44,6 +45,8 @@ class DelaySystem(eqx.Module):
     The outputs are y = C x, or the whole state if C is None. Measured disturbances w, the loads, add
     E w + Σ_k Ed[k] w(t - tau[k]) to x', in deviations from `load_op`.
 
+    A `distributed` delay Γ adds ∫ Γ(θ) x(t + θ) dθ to x'. Make one with `Kernel.of(function, window)`.
+
     A fitted plant has the `evidence` of its log, which `lqr`, `lqg` and sampled controllers are held to.
     """
 
@@ -60,6 +63,7 @@ class DelaySystem(eqx.Module):
     load_op: Float[Array, " loads"] | None
     disturbance: Disturbance | None
     evidence: Evidence | None
+    distributed: Kernel | None
     # Whether Bd was given. It is static, so that traced code lifts the input's history only where needed.
     delayed_input: bool = eqx.field(static=True)
 
@@ -68,9 +72,10 @@ class DelaySystem(eqx.Module):
         A: Any,
         B: Any = None,
         *,
-        tau: Any,
+        tau: Any = 0.0,
         Ad: Any = None,
         Bd: Any = None,
+        distributed: Kernel | None = None,
         C: Any = None,
         E: Any = None,
         Ed: Any = None,
@@ -103,6 +108,7 @@ class DelaySystem(eqx.Module):
         self.load_op = optional("load_op", load_op, (loads,)) if loads or load_op is not None else None
         self.disturbance = disturbance and _fitting(disturbance, n, self.p, loads)
         self.evidence = evidence
+        self.distributed = None if distributed is None else checked_kernel("distributed", distributed, n, n)
 
     @property
     def n(self) -> int:
@@ -130,6 +136,18 @@ class DelaySystem(eqx.Module):
         return np.eye(self.n) if self.C is None else self.C
 
     @property
+    def memory(self) -> Float[Array, ""]:
+        """How far the plant looks back."""
+        spread = 0.0 if self.distributed is None else self.distributed.basis.span
+        return checks.namespace(self).maximum(self.tau.max(), spread)
+
+    @property
+    def static(self) -> tuple[Float[Array, "n n"], Float[Array, "n m"]]:
+        """What a constant state and a constant input add to x'."""
+        A, B, kernel = self.A + self.Ad.sum(0), self.B + self.Bd.sum(0), self.distributed
+        return A if kernel is None else A + (kernel.basis.integrals[:, None, None] * kernel.weights).sum(0), B
+
+    @property
     def y_op(self) -> Float[Array, " p"]:
         """The outputs at the operating point."""
         return self.x_op if self.C is None else (self.C * self.x_op[..., None, :]).sum(-1)
@@ -137,11 +155,27 @@ class DelaySystem(eqx.Module):
     def replaced(self, **changes: Any) -> "DelaySystem":
         """The plant with some of its arguments changed. With other dynamics it no longer has its evidence."""
         given = {name: getattr(self, name) for name in ARGUMENTS}
-        given["evidence"] = None if changes.keys() & {"A", "B", "tau", "Ad", "Bd", "C"} else self.evidence
+        given["evidence"] = (
+            None if changes.keys() & {"A", "B", "tau", "Ad", "Bd", "C", "distributed"} else self.evidence
+        )
         return DelaySystem(**given | ({} if self.delayed_input else {"Bd": None}) | changes)
 
 
-ARGUMENTS = "A", "B", "tau", "Ad", "Bd", "x_op", "u_op", "C", "E", "Ed", "load_op", "disturbance"
+ARGUMENTS = (
+    "A",
+    "B",
+    "tau",
+    "Ad",
+    "Bd",
+    "x_op",
+    "u_op",
+    "C",
+    "E",
+    "Ed",
+    "load_op",
+    "disturbance",
+    "distributed",
+)
 
 
 def with_evidence(plant: DelaySystem, evidence: Evidence | None) -> DelaySystem:
@@ -168,7 +202,7 @@ def equilibria(plant: DelaySystem, weights: Any = 1.0) -> tuple[Float[Any, "n p"
     Where there are none, the outputs come as near as they can, with these `weights` on their errors.
     """
     xp, plant = checks.namespace(plant, weights), on_host(plant)
-    rest = xp.hstack([plant.A + plant.Ad.sum(0), plant.B + plant.Bd.sum(0)])
+    rest = xp.hstack(plant.static)
     seen = xp.hstack([plant.output_matrix, np.zeros((plant.p, plant.m))])
     weights = weights * np.ones(plant.p)
     # Equilibration keeps the ranks from depending on any unit.

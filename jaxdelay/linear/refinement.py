@@ -94,9 +94,11 @@ def _ladder(
     size = 16 if largest >= 80 else 8 if largest >= 16 else 4
     if coarse:
         size = size // 2 if unit.dimension < 20 or is_traced(plant) else 4
-    if controller is not None:
-        # A smaller basis would drop part of the controller's kernels unnoticed.
-        size = max(size, min(max(controller.K1.basis.size, controller.Ku.basis.size), largest))
+    # A smaller basis would drop part of a kernel unnoticed.
+    kernels = (
+        (plant.distributed,) if controller is None else (plant.distributed, controller.K1, controller.Ku)
+    )
+    size = max([size, *(min(kernel.basis.size, largest) for kernel in kernels if kernel is not None)])
     while size < largest * 0.8:
         lifting = unit.resized(size)
         yield lifting

@@ -18,7 +18,17 @@ def with_loads_as_inputs(plant: DelaySystem) -> DelaySystem:
         xp.dstack([plant.Bd, plant.Ed]),
         xp.append(plant.u_op, plant.load_op),
     )
-    return DelaySystem(plant.A, B, tau=plant.tau, Ad=plant.Ad, Bd=Bd, C=plant.C, x_op=plant.x_op, u_op=u_op)
+    return DelaySystem(
+        plant.A,
+        B,
+        tau=plant.tau,
+        Ad=plant.Ad,
+        Bd=Bd,
+        distributed=plant.distributed,
+        C=plant.C,
+        x_op=plant.x_op,
+        u_op=u_op,
+    )
 
 
 def with_disturbance(plant: DelaySystem, disturbance: Disturbance) -> DelaySystem:

@@ -64,8 +64,8 @@ def lifting_for(
     """
     require_liftable(plant)
     Bd: Any = plant.Bd if plant.delayed_input else np.zeros(plant.Bd.shape)
-    x_lags = _lags(plant.tau, plant.Ad, _EMPTY if controller is None else controller.K1.basis)
-    u_lags = _lags(plant.tau, Bd, _EMPTY if controller is None else controller.Ku.basis)
+    x_lags = _lags(plant.tau, plant.Ad, plant.distributed, controller and controller.K1)
+    u_lags = _lags(plant.tau, Bd, controller and controller.Ku)
     # The derivative with respect to a delay of zero needs some history too.
     if is_traced(known((x_lags, u_lags))) or (is_traced(plant.tau) and not known(plant.tau).any()):
         ends = _distinct(x_lags, plant), _distinct(u_lags, plant)
@@ -77,18 +77,18 @@ def lifting_for(
 
 
 def _unread(plant: DelaySystem, controller: Controller | None) -> tuple[int, ...]:
-    readers = [plant.Ad] if controller is None else [plant.Ad, controller.K1.weights]
+    kernels = plant.distributed, None if controller is None else controller.K1
+    readers = [plant.Ad, *(kernel.weights for kernel in kernels if kernel is not None)]
     if is_traced(readers):
         return ()
     return tuple(np.flatnonzero(sum(np.asarray(reader).any((0, 1)) for reader in readers) == 0).tolist())
 
 
-def _lags(tau: Float[Array, " delays"], matrices: Float[Array, "delays n _"], basis: Legendre) -> Any:
+def _lags(tau: Float[Array, " delays"], matrices: Float[Array, "delays n _"], *kernels: Any) -> Any:
     """The lags at which one channel's history is read, the plant's first."""
     lags = tau if is_traced(matrices) else tau[np.asarray(matrices).any((1, 2))]
-    if not basis.size:
-        return lags
-    return checks.namespace(lags, basis).concatenate([lags, basis.ends])
+    ends = [kernel.basis.ends for kernel in kernels if kernel is not None and kernel.basis.size]
+    return checks.namespace(lags, ends).concatenate([lags, *ends]) if ends else lags
 
 
 def _new(lags: Float[Array | np.ndarray, " lags"], span: Float[Array, ""]) -> Bool[Any, " lags"]:

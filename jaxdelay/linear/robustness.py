@@ -19,8 +19,9 @@ from .matrix_equations import Square
 STANDARD_ERRORS = Test.MARGIN.limit
 # This much of the return difference on the model-error model must be spare, however certain the rest.
 _SPARE = 0.2
-# Sampling folds this many images of the spectrum, on each side, onto a frequency.
-_IMAGES = 2
+# Sampling folds images of the spectrum onto a frequency. The outermost stand for the rest too,
+# which fall as the inverse square.
+_IMAGES = np.array([2.6, 1, 1, 1, 2.6])
 
 Response = Complex[Any, "omega rows columns"]
 
@@ -77,11 +78,11 @@ class SampledPlant:
         self.evidence, self.dt, terms = evidence, dt, evidence.terms
         self.omega = omega = frequencies(evidence.duration, evidence.step)
         folded = omega + 2 * np.pi / dt * (
-            np.arange(-_IMAGES, _IMAGES + 1)[:, None] - np.rint(omega * dt / 2 / np.pi)
+            np.arange(-2, 3)[:, None] - np.rint(omega * dt / 2 / np.pi)
         )
         self.hold, self.G = _hold(omega * dt), _response(terms, 1j * omega)
         images = _hold(folded.ravel() * dt) * _response(terms, 1j * folded.ravel() + 1e-9 * omega[0])
-        self.sampled = images.reshape(-1, *self.G.shape).sum(0)
+        self.sampled = np.tensordot(_IMAGES, images.reshape(-1, *self.G.shape), 1)
         # Fast poles matter only through the loop. So the loop's characteristic function may be measured
         # against the plant's own, on a line to the right of that one's roots.
         self.own = _moves(terms, 1j * omega + evidence.growth, 0 * self.G.mT)
@@ -93,7 +94,12 @@ class SampledPlant:
     def robustness(self, K: Response) -> Robustness:
         """K is the law's response at `omega`. It must stabilise the fitted plant."""
         evidence, reach = self.evidence, self._to_inputs(K)
-        moves = _moves(evidence.terms, 1j * self.omega, self.hold * K)
+        # The images close an inner loop round the law, and bring an error in once more each.
+        direct = self.hold * self.G
+        folded = self.sampled - direct
+        again = 1 + np.minimum(np.linalg.norm(folded, axis=(1, 2)) / np.linalg.norm(direct + 1e-300, axis=(1, 2)), 1.5)
+        inner = self.hold * np.linalg.solve(np.eye(K.shape[1]) - K @ folded, K)
+        moves = _moves(evidence.terms, 1j * self.omega, inner) * again[:, None]
         margins = 1 / (np.linalg.norm([moves, moves - self.own], axis=2).min(0) + 1e-300)
         if evidence.model_error is not None:
             margins = np.minimum(margins, _margins(evidence.model_error, reach))

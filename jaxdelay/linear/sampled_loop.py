@@ -50,7 +50,7 @@ def decay_rate(law: SampledController, plant: DelaySystem | None) -> float:
     """The work grows with the square of the memory, so a long one is approached from slower samplings."""
     checks.require_doubles("decay_rate")
     law, plant = on_host(law), _plant_for(law, plant)
-    if plant.tau.max() / law.dt > MOST_TAPS:
+    if plant.memory / law.dt > MOST_TAPS:
         raise JaxdelayError(f"The plant's delay is over {MOST_TAPS:,} ticks long. Sample more slowly.")
     memory, before = _memory(law, plant), np.nan
     factor = memory // 500 if memory > _LONG_MEMORY and law.observer is None else 1
@@ -63,7 +63,7 @@ def decay_rate(law: SampledController, plant: DelaySystem | None) -> float:
 
 
 def _memory(law: SampledController, plant: DelaySystem) -> int:
-    return max(len(law.x_taps), len(law.u_taps), int(plant.tau.max() / law.dt) + 1)
+    return max(len(law.x_taps), len(law.u_taps), int(plant.memory / law.dt) + 1)
 
 
 def _slower(law: SampledController, factor: int) -> SampledController:
@@ -129,7 +129,7 @@ def sampled_cost(
     rate = decay_rate(law, plant)
     if rate <= 0:
         return np.inf
-    memory = plant.tau.max() + law.dt * (len(law.x_taps) + len(law.u_taps))
+    memory = plant.memory + law.dt * (len(law.x_taps) + len(law.u_taps))
     # Limits can prolong the transient, or keep the loop from ever coming to rest.
     for horizon in (2 * memory + 12 / rate) * 4.0 ** np.arange(4):
         problem = pose(plant, np.array([0.0, horizon]), history, x0, law)

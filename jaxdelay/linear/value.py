@@ -13,7 +13,7 @@ from .. import checks
 from ..compiled.closures import Static
 from .basis import Kernel, gauss
 from .history import CELLS, Rule, rule_for, state
-from .lifting import Lifting, lift
+from .lifting import Lifting, lift, projected
 from .plant import DelaySystem
 
 
@@ -77,7 +77,7 @@ class ModelValue(Value):
     R: Float[Array, "m m"]
 
     def P2(self, xi: Any, theta: Any) -> Float[Array, "*broadcast n n"]:
-        if not self.lifting.x_basis.size:
+        if not self.lifting.x_basis.size or self.plant.distributed is not None:
             return super().P2(xi, theta)
         return _along_characteristics(self, checks.real_array("xi", xi), checks.real_array("theta", theta))
 
@@ -100,7 +100,10 @@ class ModelValue(Value):
         slid = (slid[:CELLS] + slid[1 : CELLS + 1]) / 2
         P1, K1, M = (jnp.einsum("arj,saj->sr", kernel.weights, slid) for kernel in (self.P1, *self._source()))
         delayed = jax.vmap(lambda tau: rule.averages(rest, grid + basis.span - tau))(self.plant.tau)
-        direct = step * (2 * jnp.einsum("kij,ksj,si->", self.plant.Ad, delayed, P1) + jnp.vdot(K1, M))
+        pushes = jnp.einsum("kij,ksj->si", self.plant.Ad, delayed)
+        if (spread := self.plant.distributed) is not None:
+            pushes += jnp.einsum("arj,saj->sr", projected(spread, basis).weights, slid)
+        direct = step * (2 * jnp.vdot(pushes, P1) + jnp.vdot(K1, M))
         z = _stacked(self.lifting, jnp.zeros(self.lifting.n), c * high)
         return direct - z @ self.P @ z
 

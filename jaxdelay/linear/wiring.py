@@ -95,6 +95,7 @@ def state_feedback(plant: DelaySystem, controller: Any) -> tuple[DelaySystem, Co
     wiring, xp = Wiring.of(plant, law), checks.namespace(plant, law)
     (m, d), A = wiring.u.shape, wiring.A
     x, u = slice(d - m - len(wiring.w)), slice(d - m, d)
+    into, own = np.eye(x.stop, plant.n), plant.distributed
     augmented = Augmented(
         (plant.n, len(plant.tau)),
         A[0, x, x],
@@ -102,7 +103,8 @@ def state_feedback(plant: DelaySystem, controller: Any) -> tuple[DelaySystem, Co
         tau=wiring.tau,
         Ad=A[1:, x, x],
         Bd=A[1:, x, u] if plant.delayed_input or law.observer is not None else None,
-        C=plant.output_matrix @ np.eye(plant.n, x.stop),
+        distributed=None if own is None else Kernel(own.basis, into @ own.weights @ into.T),
+        C=plant.output_matrix @ into.T,
         x_op=xp.pad(plant.x_op, (0, x.stop - plant.n)),
         u_op=plant.u_op,
     )

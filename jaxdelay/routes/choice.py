@@ -106,6 +106,11 @@ class Route:
         return self.runs[0].xs.shape[1] == 1 and _is_noisy(self.runs[0])
 
     @property
+    def likelihood_fails(self) -> bool:
+        with one_thread():
+            return self.identification.sinusoids == 1 or bool(self.identification.status)
+
+    @property
     def structured(self) -> Request:
         """The request for a traced call, whose order must be fixed beforehand."""
         if self.traced or (fitted := self.identification.fitted) is None:
@@ -123,7 +128,8 @@ class Route:
             with one_thread():
                 if _beyond_the_regression(self.identification, alone):
                     return False
-        if self.regress().exact:
+        # The model of many lags is too large for the likelihood, and has passed a test of its own.
+        if self.regress().exact or (self.regress().survey.model.tapped and not self.regress().code):
             return True
         with one_thread():
             # A sinusoid shows two numbers of a plant, so it cannot reveal a hidden state.

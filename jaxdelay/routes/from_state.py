@@ -18,9 +18,6 @@ from ..validation.adequacy import loop_tests
 from .choice import Route
 from .outputs import one_thread
 
-# A log that fails in these ways may still support a gentler controller, or a fit by likelihood.
-_TOO_WEAK = LearnStatus.UNCERTAIN, LearnStatus.NOT_CONVERGED, LearnStatus.FAR_FROM_OPTIMAL
-
 
 def from_state(
     route: Route, solve: Callable[[Any], Design], goal: Goal, *, may_back_off: bool
@@ -40,8 +37,8 @@ def from_state(
             if isinstance(plant, Finding):
                 return dataclasses.replace(design, result=plant)
             design = _held_to(plant, design, solve, goal, may_back_off and not alone)
-        retry = not design.result.ok and (alone or (route.open and status in (0, *_TOO_WEAK)))
-        return None if retry and not route.identification.status else design
+        retry = not design.result.ok and route.open and not route.regress().exact
+        return None if retry and not route.likelihood_fails else design
 
 
 def _converged(design: Any) -> bool:
@@ -52,7 +49,7 @@ def _converged(design: Any) -> bool:
 def _witness(route: Route, design: Any) -> DelaySystem | Finding:
     """The regression's plant if it explains the log, and else the likelihood's, or its refusal."""
     if route.testable and (route.alone or not route.explained):
-        if not route.identification.status:
+        if not route.likelihood_fails:
             return route.identification.plant
         if not route.explained:
             return route.identification.finding

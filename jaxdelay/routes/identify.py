@@ -60,7 +60,9 @@ def identify(
             return regression_fit(*options, None if is_traced(setpoint) else request.setpoint, open_loop)
 
     route = Route(runs, request, method, lambda: Regression.of_fit(*regress()))
-    if route.whole_state:
+    # For one noisy column the likelihood has run anyway, and only its errors count a lag that the log hides.
+    better = route.open and route.alone and not is_traced(setpoint) and not route.likelihood_fails
+    if route.whole_state and not better:
         fit, _ = regression_fit(*options, request.setpoint, open_loop) if is_traced(setpoint) else regress()
     elif route.traced or is_traced(setpoint):
         fit, _ = traced.identify(runs, route.structured)

@@ -11,11 +11,11 @@ from ..compiled.staging import eagerly
 from ..data.readings import BadReadings, screened
 from ..data.resampling import as_runs
 from ..design.goal import Goal
-from ..learning.integrals import Integrals, integrals
+from ..learning.integrals import integrals
+from ..learning.iteration import policy_iteration
 from ..learning.models.survey import Survey
 from ..learning.options import METHODS, Safeguards
 from ..learning.regression_fit import regression_fit
-from ..learning.sizes import best_design
 from ..linear.design import Design
 from ..linear.weights import integral_action
 from ..refusals import Finding, LearnStatus
@@ -46,7 +46,7 @@ def learn(
     integral: Any = (),
     integral_weight: ArrayLike | None = None,
     open_loop: bool | None = None,
-    safeguards: Safeguards = Safeguards(),
+    safeguards: Safeguards | None = Safeguards(),
     throw: bool = True,
 ) -> Design:
     """The controller that minimises the cost x'Q x + u'R u for the linear time-delay plant behind a log.
@@ -61,8 +61,9 @@ def learn(
         Q, R: The weights on the measured columns and on the inputs: a number, a diagonal or a matrix.
         initial: A stabilising gain or `Controller` to iterate from. Every iterate is kept.
         basis_size: Legendre functions per piece of history. By default it follows from the log.
-        method: "paired", or "paper" for Algorithm 1 of Cui, Pang and Jiang, both for the whole state; or
-            "outputs". By default the log decides, unless `initial`, `basis_size` or `safeguards` is given.
+        method: For the whole state: "paired", or with no model "paper" (Algorithm 1 of Cui, Pang and Jiang)
+            or "value" (their value iteration). Else "outputs".
+            By default the log decides, unless `initial`, `basis_size` or `safeguards` is given.
         max_tau: With `tau=None`, the longest delay to look for.
         order: The number of states. By default the log decides. A traced log without it is the whole state.
         delayed_input: Whether the input acts through a delay. By default the log decides.
@@ -70,11 +71,11 @@ def learn(
             offset, and otherwise the equilibrium nearest the log's mean.
         integral, integral_weight: Integral action on some of the columns, as in `lqr`.
         open_loop: Whether the log was taken without feedback. It is assumed for step inputs only.
-        safeguards: Which safeguards of the state route are on.
+        safeguards: Which safeguards of the state route are on. None is the paper to the letter.
         throw: Whether a refusal raises. Otherwise it shows in `design.result`.
     """
     checks.require_doubles("learn")
-    runs, bad_readings = screened(as_runs(data))
+    runs, bad_readings = screened(as_runs(data)) if safeguards else (as_runs(data), BadReadings())
     if method not in (None, *METHODS, "outputs"):
         raise JaxdelayError(f"method must be one of {', '.join(METHODS)}, outputs, but is {method!r}.")
     if not runs[0].us.shape[1]:
@@ -94,7 +95,7 @@ def learn(
         return regression_fit(runs, None, max_tau, delayed_input, None, open_loop)
 
     @functools.cache
-    def built() -> Integrals:
+    def built() -> Any:
         options: Any = {"basis_size": basis_size, "delayed_input": delayed_input, "open_loop": open_loop}
         delays = fitted()[0].plant.tau if tau is None else tau
         return integrals(runs, delays, method=method or "paired", safeguards=safeguards, **options)
@@ -110,7 +111,7 @@ def learn(
             "integral": integral,
             "integral_weight": integral_weight,
         }
-        design: Any = best_design(built(), goal.Q, effort * goal.R, **options)
+        design: Any = policy_iteration(built(), goal.Q, effort * goal.R, throw=False, **options)
         if tau is not None:
             return design
         found = fitted()[0].result.outcome
@@ -120,8 +121,8 @@ def learn(
     route, design = Route(runs, request, "state" if state else method, regression), None
     if route.whole_state:
         design = (
-            from_state(route, solve, goal, may_back_off=method != "paper")
-            if safeguards.verify
+            from_state(route, solve, goal, may_back_off=method in (None, "paired"))
+            if safeguards and safeguards.verify
             else solve(1.0)
         )
     if design is None:

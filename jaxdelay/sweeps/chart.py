@@ -84,7 +84,8 @@ def _block(
 def _survey(plant: DelaySystem, law: Controller) -> tuple[Array, ...]:
     """A first guess at the size, whose past is read, the shortest delay, and whether the loop is finite."""
     width = lifting_for(plant, law, 1, law.integral).widest
-    read = jnp.concatenate([plant.Ad.any(1), law.K1.weights.any(1)]).any(0)
+    spread = [] if plant.distributed is None else [plant.distributed.weights]
+    read = jnp.concatenate([one.any(1) for one in (plant.Ad, law.K1.weights, *spread)]).any(0)
     finite = jnp.array([jnp.isfinite(leaf).all() for leaf in jax.tree.leaves((plant, law))]).all()
     return size_for(1j * frequency_bound(plant, law, 0.0), width), read, plant.tau.min(), finite
 

@@ -13,9 +13,10 @@ from jaxtyping import Array, Float, Int
 from .. import checks
 from ..data.resampling import as_runs
 from ..design.lqr import lqr
-from ..learning.integrals import Summary, integrals
+from ..learning.integrals import Integrals, integrals
 from ..learning.iteration import policy_iteration
 from ..learning.layout import MOST_SIZE
+from ..learning.literal import BoxIntegrals
 from ..linear.controller import Controller, require_fit
 from ..linear.cost import excess
 from ..linear.design import Design
@@ -65,7 +66,7 @@ def sweep_learning(
     planning, solving, sweeping = _sorted_options(options)
     planning["basis_size"] = int(sizes.max())
     if planning.get("delayed_input") is None:
-        planning["delayed_input"] = bool(integrals(runs, tau, **planning).summary.layout.past_inputs)
+        planning["delayed_input"] = bool(integrals(runs, tau, **planning).layout.past_inputs)
     # Clocks and delays fix shapes, so they go as bytes and tuples, which `sweep` holds static.
     shared = {
         "runs": [(np.asarray(run.ts, float).tobytes(), run.xs, run.us, run.hold) for run in runs],
@@ -139,17 +140,17 @@ def _cells(
     laws, result = designs.controller, Result(designs.result.code, designs.result.statuses)
     values = {"K0": laws.K0, "K1": laws.K1.weights, "Ku": laws.Ku.weights, "result": result}
     return (
-        values
-        if truth is None
-        else values | jax.vmap(lambda law: _judged(law, built.summary, weights, *truth))(laws)
+        values if truth is None else values | jax.vmap(lambda law: _judged(law, built, weights, *truth))(laws)
     )
 
 
 def _judged(
-    law: Controller, summary: Summary, weights: Any, plant: DelaySystem, size: int
+    law: Controller, built: Integrals | BoxIntegrals, weights: Any, plant: DelaySystem, size: int
 ) -> dict[str, Array]:
     # With concrete delays, plant and controller share their pieces of history, which halves the model.
-    ends = summary.layout.lifting.x_basis.ends * summary.record.units.span
+    ends = built.layout.lifting.x_basis.ends * (
+        built.summary.record.units.span if isinstance(built, Integrals) else 1
+    )
     law = eqx.tree_at(lambda law: (law.K1.basis.ends, law.Ku.basis.ends), law, (ends, ends))
     plant = eqx.tree_at(lambda plant: plant.tau, plant, np.array(plant.tau))
     kick, constant = excess(plant, law, *weights, basis_size=size)

@@ -10,9 +10,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import scipy.linalg
-from jaxtyping import Array, Complex, Float
+from jaxtyping import Complex, Float
 
 from .. import checks
+from ..data.bands import Bands
 from ..linear.evidence import BANDS
 
 _DAMPINGS = np.array([0.03, 0.06, 0.12, 0.25, 0.6, 1.5])
@@ -22,22 +23,6 @@ _WELL_DAMPED, _REACH = 0.25, 4
 # Schwarz's criterion and the search take a deviance of about 20 to add a pair of poles. A rival of this
 # expected deviance falls short of that once in 200 logs.
 DETECTED = 50.0
-
-Bands = Float[Array, "bands m"]
-
-
-def band_powers(changes: Float[Array, "m samples"]) -> Bands:
-    """From the inputs' first differences, the sum of each input's squares in each of `BANDS`."""
-    xp, length = checks.namespace(changes), 2 ** (changes.shape[1] - 1).bit_length()
-    omega = 2 * np.pi * np.arange(1, length // 2 + 1) / length
-    spectrum = xp.fft.rfft(changes, length)[:, 1:]
-    power = (spectrum.real**2 + spectrum.imag**2) / (2 * length * np.sin(omega / 2) ** 2)
-    # Summing from the top keeps the faint high bands clear of the others' rounding errors.
-    above = xp.pad(power[:, ::-1].cumsum(1)[:, ::-1], ((0, 0), (0, 1)))
-    return (
-        above[:, np.searchsorted(omega, BANDS / 2**0.125)]
-        - above[:, np.searchsorted(omega, BANDS * 2**0.125)]
-    ).T
 
 
 class _Rivals(NamedTuple):

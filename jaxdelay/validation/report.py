@@ -1,5 +1,6 @@
 """The report of a controller that was learned by way of a fitted plant."""
 
+from dataclasses import replace
 from typing import Any
 
 import equinox as eqx
@@ -31,7 +32,10 @@ class OutputsReport(Report):
 
     @property
     def expected_excess(self) -> float:
-        """The expected J/J* - 1 on the true plant, under the disturbances that were designed for."""
+        """The expected J/J* - 1 on the true plant, under the log's disturbances.
+
+        If the log shows none, it is under those that were designed for.
+        """
         return self._excesses()[0]
 
     @property
@@ -51,17 +55,19 @@ class OutputsReport(Report):
             law = trial.law(controller)
             return np.nan if law is None else trial.cost(controller, response(law, trial.sampled.omega))
 
-        own, costs = cost(self.controller), []
+        # A design also assumes disturbances of its own, at a price that the fit's own optimum shows.
+        price, costs = float(self.caution.cost), []
+        if self.fit.disturbed and (observer := self.controller.observer) is not None:
+            least = cost(replace(self.controller, plant=plant, observer=replace(observer, R=self.goal.R)))
+            price = np.fmax(price, cost(self.controller) / least - 1)
+        own = cost(self.controller)
         for k in range(len(self.draws["A"])):
             values = {name: stack[k] for name, stack in self.draws.items()}
             drawn = self.goal.design(
                 as_plant(values, plant.m, plant.C is None, plant.delayed_input), filtered, *factors
             )
             costs.append(cost(drawn.controller) if drawn.result.ok else np.nan)
-        chance, price = (
-            np.nan_to_num(np.abs(np.array(costs) / own - 1), nan=1).mean(),
-            float(self.caution.cost),
-        )
+        chance = np.nan_to_num(np.abs(np.array(costs) / own - 1), nan=1).mean()
         return price + (1 + price) * chance, price + (1 + price) * UPPER_BOUND * chance
 
     @property

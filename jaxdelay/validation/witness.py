@@ -8,6 +8,7 @@ import scipy.signal
 from jaxtyping import Complex
 
 from .. import checks
+from ..data.bands import Bands, band_powers
 from ..identification.estimation import Estimate, Problem
 from ..identification.model import Kind, Model
 from ..identification.plants import arrays, with_slopes
@@ -58,7 +59,7 @@ def _predictor(likelihood: Likelihood, omega: np.ndarray) -> list[Complex[np.nda
     return [whiten @ (np.eye(log.p) - predicted[..., : log.p]), whiten @ predicted[..., log.p :]]
 
 
-def _parasitics(likelihood: Likelihood, terms: Terms, step: float) -> parasitics.Bands:
+def _parasitics(likelihood: Likelihood, terms: Terms, step: float) -> Bands:
     model, log, m = likelihood.model, likelihood.log, terms.B.shape[-1]
     powers: Any = np.zeros((len(BANDS), m))
     for run, errors in likelihood.errors():
@@ -66,7 +67,7 @@ def _parasitics(likelihood: Likelihood, terms: Terms, step: float) -> parasitics
         # A change near the end has no time to show its effect. Near the start it has, if the past is known.
         taper = scipy.signal.windows.tukey(changes.shape[1], 0.2)
         taper[: len(taper) // 2] **= model.skip is not None
-        powers += parasitics.band_powers(changes * taper)
+        powers += band_powers(changes * taper)
     M, N = _predictor(likelihood, BANDS)
     # Each change's part along the plant's own response, as the predictor's errors show them.
     G, dG = (M / log.scale[: log.p] @ one for one in response_changes(terms, BANDS / step))

@@ -1,3 +1,4 @@
+import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -69,3 +70,33 @@ def test_a_researcher_can_change_the_basis_the_windows_and_the_rule(options):
         jd.integrals(cutting(), 1.3, **options), 100, 1, initial=CUTTING.initial, delta=1e-3
     )
     assert kick(design) < 1e-4
+
+
+def test_value_iteration_needs_no_first_gain_on_an_unstable_plant():
+    design = jd.learn(chatter(), 1.3, 100, 1, method="value", basis_size=4)
+    values = [float(value.P0[1, 1]) for value in design.iterates.values]
+    assert kick(design, CHATTER) < 1e-4 and not design.iterates[0].K0.any() and values[0] < values[-1] / 2
+
+
+def test_the_gain_owes_nothing_to_the_model():
+    """Another model changes the verdict, and not the gain."""
+    built = jd.integrals(noisy(chatter(), 0.05), 1.3, method="paper", basis_size=4)
+    wrong = eqx.tree_at(
+        lambda built: built.summary.found.model.regression.theta, built, replace_fn=jnp.negative
+    )
+    right, refused = (jd.policy_iteration(one, 100, 1, throw=False) for one in (built, wrong))
+    assert right.result.ok and not refused.result.ok and right.report.rank_condition.holds
+    np.testing.assert_array_equal(right.controller.K1.weights, refused.controller.K1.weights)
+
+
+def test_further_runs_complete_the_rank():
+    built = jd.integrals(rows(cutting(), slice(900)), 1.3, method="paper", basis_size=4)
+    assert not built.rank_condition(100, 1, CUTTING.initial).holds
+    built = built.extended(rows(cutting(), slice(900, None)))
+    assert kick(jd.policy_iteration(built, 100, 1, initial=CUTTING.initial)) < 1e-5
+
+
+def test_too_small_a_basis_never_gives_an_absurd_gain():
+    for size in 1, 2:
+        design = algorithm_1(chatter(), None, basis_size=size, throw=False)
+        assert not design.result.ok or kick(design, CHATTER) < 1

@@ -12,10 +12,10 @@ from jaxtyping import Array, Bool, Float
 
 from ... import checks
 from ...compiled.staging import pieces
+from ...data.bands import band_powers
 from ...data.resampling import Stretch, even_stretches
 from ...results import JaxdelayError
 from ...trajectory import Trajectory
-from ...validation.parasitics import band_powers
 from .cells import CELLS_PER_SPAN, STRIDE, Cells, decimate
 
 _MOST_CHANNELS = 100

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
+from ..layout import MOST_DELAYS
 from ..log.cells import Cells
 from ..log.moments import Moments
 from ..log.record import Record
@@ -35,7 +36,7 @@ SEARCHED = np.asarray(STRUCTURES[:, FREE].any(1))
 # A structure with more terms than one delay needs can mimic a delay that it does not have.
 _PLAIN = STRUCTURES.sum((1, 2)) - STRUCTURES[:, NOW + 1 :, 0].any(1) * STRUCTURES[:, NOW, 1] <= 2
 
-_STATE_DELAY = _TERMS.index(((GIVEN,), (NOW,)))
+STATE_DELAY = _TERMS.index(((GIVEN,), (NOW,)))
 
 # Residuals below this share of the derivative's variance say nothing more about the structure.
 _NEGLIGIBLE = 1e-8
@@ -64,6 +65,11 @@ class Model(NamedTuple):
     possible: Bool[Array, "lags channels"]
     possible_gram: Float[Array, "p p"]
     hold_unclear: Any = False  # whether the other reading of the input does about as well
+
+    @property
+    def tapped(self) -> bool:
+        """Whether it is the model of many lags. No user's delays are as many."""
+        return len(self.lags) > 2 + MOST_DELAYS
 
 
 @jax.jit
@@ -195,7 +201,7 @@ def best_model(record: Record, sums: Moments, lags: Array, allowed: Bool[Array, 
     # A weak log lets a sparser structure win where the given state delay is real. If the log does not rule
     # that delay out, its terms count as unknown, not as zero.
     charge = _CHARGE * record.n**2 * (len(lags) - 2)
-    rivals = (order % len(_TERMS) == _STATE_DELAY) & allowed[order] & fits
+    rivals = (order % len(_TERMS) == STATE_DELAY) & allowed[order] & fits
     rivals &= (scores - charge < model.score + 15) & (record.rates.max() > 0.25)
     possible = model.mask | (masks & rivals[:, None, None]).any(0)
     gram = regressor_gram(sums.reading(model.hold, record.n), possible)

@@ -18,21 +18,19 @@ from ..wiring import Wiring
 class Loop:
     """The right side Σ_k A[k] y(t - lags[k]) + ∫ K(θ) y(t+θ) dθ + offset, about the plant's operating point.
 
-    It is the derivative of the states, and the value of the loads and of u, whose rows are the only ones that
-    K acts on. `lags` holds zero, the delays, and then the far end of each piece of K. Piece j starts at the
-    lag with index `near[j]`, and `K[j]` are its weights on the Legendre functions of the unit interval.
+    It is the derivative of the states, and the value of the loads and of u. K acts on the last rows: those of
+    u, or all if the plant has a distributed delay. `lags` holds zero, the delays, and then the far end of
+    each piece of K. Piece j starts at the lag with index `near[j]`, and `K[j]` are its weights on the
+    Legendre functions of the unit interval.
     """
 
     lags: Float[Array, " lags"]
     A: Float[Array, "1+delays d d"]
-    K: Float[Array, "pieces size m d"]
+    K: Float[Array, "pieces size rows d"]
     offset: Float[Array, " d"]
     near: tuple[int, ...] = field(metadata=STATIC)
     loads: int = field(metadata=STATIC)
-
-    @property
-    def m(self) -> int:
-        return self.K.shape[2]
+    m: int = field(metadata=STATIC)
 
     @property
     def d(self) -> int:
@@ -53,9 +51,9 @@ class Loop:
         far, near = self.lags[self.sides]
         return far - near
 
-    def on_inputs(self, u: Float[Array, "times m"]) -> Float[Array, "times d"]:
-        """A value of the inputs as one of y."""
-        return jnp.pad(u, [(0, 0), (self.d - self.m, 0)])
+    def on_last(self, values: Float[Array, "times rows"]) -> Float[Array, "times d"]:
+        """Values of the last rows, such as the inputs, as values of y."""
+        return jnp.pad(values, [(0, 0), (self.d - values.shape[1], 0)])
 
     def rate(self) -> float:
         """About how fast the loop can move, in any units. The arrays must be concrete."""
@@ -77,15 +75,21 @@ class Entries(NamedTuple):
 def close_loop(plant: DelaySystem, controller: Controller, tracking: bool) -> tuple[Loop, Entries]:
     xp, wiring = checks.namespace(plant, controller), Wiring.of(plant, controller)
     (m, d), u, A = wiring.u.shape, wiring.u, wiring.A
-    size = max(controller.K1.basis.size, controller.Ku.basis.size)
+    # Each kernel, with how it enters the last rows and what it reads.
+    rows = m if plant.distributed is None else d
+    kernels = [(controller.K1, -u.T[d - rows :], wiring.measured), (controller.Ku, -u.T[d - rows :], u)]
+    kernels += (
+        [] if plant.distributed is None else [(plant.distributed, np.eye(d, plant.n), np.eye(plant.n, d))]
+    )
+    size = max(kernel.basis.size for kernel, _, _ in kernels)
     near: list[int] = []
-    lags, K = [np.zeros(1), wiring.tau], [np.zeros((0, size, m, d))]
-    for kernel, channels in (controller.K1, wiring.measured), (controller.Ku, u):
+    lags, K = [np.zeros(1), wiring.tau], [np.zeros((0, size, rows, d))]
+    for kernel, into, channels in kernels:
         basis, first = kernel.basis, len(A) + len(near)
         if basis.size:
             near += [0, *range(first, first + basis.pieces - 1)]
             lags.append(basis.ends)
-            weights = -(kernel.weights @ channels).reshape(basis.pieces, basis.size, m, d)
+            weights = (into @ kernel.weights @ channels).reshape(basis.pieces, basis.size, rows, d)
             weights = weights / xp.sqrt(basis.widths)[:, None, None, None]
             K.append(xp.pad(weights, [(0, 0), (0, size - basis.size), (0, 0), (0, 0)]))
     # The controller measures from its own operating point.
@@ -101,5 +105,5 @@ def close_loop(plant: DelaySystem, controller: Controller, tracking: bool) -> tu
             # The observer goes on estimating the state itself, so only its target moves.
             target = observer.system.C @ observer.rest @ held + controller.Ki @ observer.head_start
             reference += u.T @ target - wiring.estimates.T @ wiring.estimates @ reference
-    loop = Loop(xp.concatenate(lags), A, xp.concatenate(K), steady @ shift, tuple(near), len(wiring.w))
+    loop = Loop(xp.concatenate(lags), A, xp.concatenate(K), steady @ shift, tuple(near), len(wiring.w), m)
     return loop, Entries(reference, memory)

@@ -83,7 +83,7 @@ def _error(problem: Problem, outcome: Outcome, peak: Array, t: Array, h: Array) 
     E, damping = integrated / h, jnp.where(integrated, jnp.abs(jnp.diag(loop.A[0])), 1.0)
     sums = jnp.abs(loop.A).sum(0) @ peak + jnp.abs(loop.offset) + ~loop.differential * peak
     if loop.near:
-        sums = sums.at[-loop.m :].add(loop.widths @ (jnp.abs(loop.K).sum(1) @ peak))
+        sums = sums.at[-loop.K.shape[2] :].add(loop.widths @ (jnp.abs(loop.K).sum(1) @ peak))
     # A channel cannot be known better than the rounding of the terms that make it up, or of time itself.
     allowed = TOLERANCE * (peak + 1e-2 * running * sums / (E + damping) + 1e-15 * peak.max())
     allowed += 16 * problem.resolution(t) / h * jnp.abs(series[1:]).sum(0)

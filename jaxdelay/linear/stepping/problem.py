@@ -67,7 +67,7 @@ class Problem:
         return replace(self, drive=self.drive.padded(), jumps=padded(self.jumps, np.inf))
 
     def empty_past(self, mesh: Array, terms: int) -> Past:
-        capacity, (_, size, m, d) = len(mesh) - 1, self.loop.K.shape
+        capacity, size, m, d = len(mesh) - 1, self.loop.K.shape[1], self.loop.m, self.loop.d
         tree = jnp.zeros((2 * capacity, size, d)) if self.loop.near else None
         return Past(mesh, jnp.zeros((capacity, terms, d + m)), tree, self.drive.first_log())
 

@@ -84,7 +84,7 @@ def _with_room(
 ) -> tuple[Any, Ending]:
     """Try again with more room until there is enough. Under jit or vmap there is only one try."""
     size, needed = _first_size(problem, max_steps, outputs)
-    _, nodes, m, d = problem.loop.K.shape
+    nodes, m, d = problem.loop.K.shape[1], problem.loop.m, problem.loop.d
     most = 1 << (MOST_NUMBERS // (size.terms * (d + m) + 2 * nodes * d + 2)).bit_length() - 1
     while needed <= most:
         size = size._replace(capacity=min(size.capacity, most))

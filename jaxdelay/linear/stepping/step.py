@@ -78,7 +78,7 @@ def locate(loop: Loop, mesh: Array, step: Step, offsets: Float[Array, " times"])
 
 def _distributed(
     loop: Loop, past: Past, step: Step, offsets: Array, taps: Taps, rows: Array
-) -> tuple[Past, Float[Array, "times m"], Float[Array, "times m terms d"]]:
+) -> tuple[Past, Float[Array, "times rows"], Float[Array, "times rows terms d"]]:
     """∫ K y: what the stored steps give, and the matrix on this step's series."""
     size, terms, span = loop.K.shape[1], rows.shape[-2], loop.widths[:, None]
     index, width, place = (field[loop.sides] for field in taps)
@@ -96,7 +96,7 @@ def _distributed(
     # What each term of those two steps adds to the integral.
     gains = loop.K.reshape(len(loop.K), 1, size, -1)
     overlap = product(legendre(in_step, terms).mT, product(weighted, gains))
-    overlap = overlap.reshape(*index.shape, terms, loop.m, loop.d).swapaxes(-2, -3)
+    overlap = overlap.reshape(*index.shape, terms, *loop.K.shape[2:]).swapaxes(-2, -3)
     stored = (overlap * rows[loop.sides][..., None, :, :]).sum((0, 1, 4, 5))
     stored += (loop.K[:, None] * moments[..., None, :]).sum((0, 2, 4))
     return past, stored, (overlap * (index == step.i)[..., None, None, None]).sum((0, 1))
@@ -115,11 +115,11 @@ def _delayed(
     known = product(lagged, loop.A[1:].mT).sum(0)
     if loop.near:
         past, stored, kernel = _distributed(loop, past, step, offsets, taps, rows)
-        known += loop.on_inputs(stored)
+        known += loop.on_last(stored)
 
     def own(y: Array) -> Array:
         points = product(product(shifts, y), loop.A[1:].mT).sum(0)
-        return points + loop.on_inputs((kernel * y).sum((2, 3))) if loop.near else points
+        return points + loop.on_last((kernel * y).sum((2, 3))) if loop.near else points
 
     return past, known, own
 
@@ -155,7 +155,7 @@ def advance(loop: Loop, drive: Drive, past: Past, step: Step, kick: Any = 0.0) -
         past, command, row = drive.command(past, t, step.tiny, start)
         u = jnp.tile(command, (len(times), 1))
     past, known, own = _delayed(loop, past, step, offsets)
-    known += loop.offset + drive.after(times, d) + loop.on_inputs(u)
+    known += loop.offset + drive.after(times, d) + loop.on_last(u)
 
     # Before the start the equation is y = history.
     running = t >= 0

@@ -68,6 +68,8 @@ class Model:
             starts. Otherwise each run has offsets of its own.
         line: Legendre functions in the likelihood's delay line for a state delay.
         fixed: Parameters that are given and not estimated.
+        simulated: Whether that line carries the whole delayed output. Otherwise the measured one is read,
+            which is more accurate in a clean log, but in a noisy one its noise passes for information.
     """
 
     blocks: dict[int, Block]
@@ -77,6 +79,7 @@ class Model:
     line: int = 0
     fixed: frozenset[Parameter] = frozenset()
     origin: bool = False
+    simulated: bool = False
 
     @property
     def order(self) -> int:

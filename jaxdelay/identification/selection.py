@@ -20,9 +20,18 @@ def search_for(problem: Problem) -> Search:
     return Search(problem._replace(log=problem.log.liveliest(_SEARCHED)), separate=False)
 
 
-def select(problem: Problem, search: Search, start: Model | None = None) -> Estimate | None:
-    """The model with the best criterion. `start` is one with shared states that is worth going on from."""
-    if (best := _better_family(search, start)) is None:
+def select(problem: Problem, search: Search, start: Model | None, dense: Estimate | None) -> Estimate | None:
+    """The model with the best criterion.
+
+    `start` has shared states, and is worth going on from. `dense` is a model of the whole state that
+    explains the log, and only needs pruning.
+    """
+    best = (
+        _better_family(search, start)
+        if dense is None
+        else search.descend(dense, order=dense.model.order, fresh=False)
+    )
+    if best is None:
         return None
     best = search.finished(best)
     return _beyond_the_bound(best, search.problem) or _refined(

@@ -89,7 +89,8 @@ class StateSpace:
                 pattern[self._row(key), self.d + key.signal] = 1
             elif read in self.paths:
                 pattern[self._row(key)] = self._line(read)[-1] if read in self.lines else 0
-                pattern[self._row(key), self.v + self.paths.index(read)] = 1
+                measured = not (read in self.lines and self.model.simulated)
+                pattern[self._row(key), self.v + self.paths.index(read)] = measured
             elif key.kind == Kind.DELAY:
                 for read in self.lines:
                     pattern[self.line_states[read]] = self._line(read)[:-1] * (read.delay == key.signal)
@@ -123,7 +124,9 @@ class StateSpace:
         table = _unit_line(self.model.line)
         rows = np.zeros((len(table), self.patterns.shape[2]))
         rows[:, [self.d + read.signal, *self.line_states[read]]] = table
-        rows[:, self.v + self.paths.index(read._replace(delay=NONE))] = -table[:, 0]
+        rows[:, self.v + self.paths.index(read._replace(delay=NONE))] = -table[:, 0] * (
+            not self.model.simulated
+        )
         return rows
 
     def __call__(self, theta: Float[np.ndarray, "stack parameters"] | None = None) -> Matrices:

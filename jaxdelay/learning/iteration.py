@@ -79,11 +79,20 @@ def policy_iteration(
 
     def solve(summary: Summary) -> Design:
         used = _lags_in_use(summary)
-        return _design(summary, Q, R, initial, delta, setpoint, used, weight, integral, _unseen_inputs(summary))
+        return _design(
+            summary, Q, R, initial, delta, setpoint, used, weight, integral, _unseen_inputs(summary)
+        )
 
-    if summary.settings.model_free and not summary.given[0] and not is_traced(summary, Q, R, initial, delta, setpoint):
+    if (
+        summary.settings.model_free
+        and not summary.given[0]
+        and not is_traced(summary, Q, R, initial, delta, setpoint)
+    ):
         with eagerly():
-            design = by_residual(lambda size: solve(integrals.resized(size).summary._replace(given=summary.given)), summary.layout.lifting.size)
+            design = by_residual(
+                lambda size: solve(integrals.resized(size).summary._replace(given=summary.given)),
+                summary.layout.lifting.size,
+            )
     else:
         design = solve(summary)
     # The names stay out of the compiled program, so that a log with other names reuses it.

@@ -77,9 +77,7 @@ class SampledPlant:
     def __init__(self, evidence: Evidence, dt: float):
         self.evidence, self.dt, terms = evidence, dt, evidence.terms
         self.omega = omega = frequencies(evidence.duration, evidence.step)
-        folded = omega + 2 * np.pi / dt * (
-            np.arange(-2, 3)[:, None] - np.rint(omega * dt / 2 / np.pi)
-        )
+        folded = omega + 2 * np.pi / dt * (np.arange(-2, 3)[:, None] - np.rint(omega * dt / 2 / np.pi))
         self.hold, self.G = _hold(omega * dt), _response(terms, 1j * omega)
         images = _hold(folded.ravel() * dt) * _response(terms, 1j * folded.ravel() + 1e-9 * omega[0])
         self.sampled = np.tensordot(_IMAGES, images.reshape(-1, *self.G.shape), 1)
@@ -97,7 +95,9 @@ class SampledPlant:
         # The images close an inner loop round the law, and bring an error in once more each.
         direct = self.hold * self.G
         folded = self.sampled - direct
-        again = 1 + np.minimum(np.linalg.norm(folded, axis=(1, 2)) / np.linalg.norm(direct + 1e-300, axis=(1, 2)), 1.5)
+        again = 1 + np.minimum(
+            np.linalg.norm(folded, axis=(1, 2)) / np.linalg.norm(direct + 1e-300, axis=(1, 2)), 1.5
+        )
         inner = self.hold * np.linalg.solve(np.eye(K.shape[1]) - K @ folded, K)
         moves = _moves(evidence.terms, 1j * self.omega, inner) * again[:, None]
         margins = 1 / (np.linalg.norm([moves, moves - self.own], axis=2).min(0) + 1e-300)

@@ -128,6 +128,13 @@ class Route:
             with one_thread():
                 if _beyond_the_regression(self.identification, alone):
                     return False
+        if self.open and _is_noisy(run) and not self.regress().exact:
+            with one_thread():
+                if (found := self.identification).stepped:
+                    # Under a few steps, sensor noise biases the regression, which only gives a start.
+                    found.start = plants.as_model(self.regress().plant(), found.samples, True, False)
+                    if found.dense and not found.status:
+                        return False
         # The model of many lags is too large for the likelihood, and has passed a test of its own.
         if self.regress().exact or (self.regress().survey.model.tapped and not self.regress().code):
             return True

@@ -10,7 +10,6 @@ from ..identification.model import Kind
 from ..linear.caution import Caution
 from ..linear.design import Design
 from ..linear.plant import with_evidence
-from ..linear.robustness import STANDARD_ERRORS
 from ..refusals import LearnStatus
 from ..results import is_traced
 from ..validation.adequacy import loop_tests
@@ -56,6 +55,6 @@ def _designed(found: Identification, goal: Goal) -> Design:
         return dataclasses.replace(goal, basis_size=goal.basis_size or 1).design(plant, filtered=True)
     if plant.C is None and not plant.loads and not found.fitted.estimate.model.of(Kind.RATE):
         design = goal.design(plant, filtered=False)
-        if _caution(design).optimum.safe and _caution(design).margin >= 2 * STANDARD_ERRORS:
+        if _caution(design).optimum.safe:
             return design
     return goal.design(plant, filtered=True)

@@ -9,10 +9,10 @@ import numpy as np
 import threadpoolctl
 
 from ..data.samples import prepare
-from ..identification import excitation, plants
+from ..identification import excitation, plants, whole_state
 from ..identification.averaging import from_lags, from_loads
 from ..identification.elements import elements
-from ..identification.estimation import Estimate, Problem
+from ..identification.estimation import Estimate, Problem, estimate
 from ..identification.model import NONE, Kind, Model, Parameter
 from ..identification.neighbours import with_dropped_terms
 from ..identification.operating_point import operating_point
@@ -80,8 +80,29 @@ class Identification:
 
     @functools.cached_property
     def fitted(self) -> "Fitted | None":
-        best = None if self.unusable else select(self.problem, self.search, self.start)
+        dense = self.dense[0] if self.dense else None
+        best = None if self.unusable else select(self.problem, self.search, self.start, dense)
         return None if best is None else Fitted(best, self)
+
+    @functools.cached_property
+    def stepped(self) -> bool:
+        """Whether the log is a step test of a few columns, which may be the whole state."""
+        few = 1 < self.samples.p <= whole_state.MOST_STATES and self.request.order in (None, self.samples.p)
+        return few and excitation.are_steps(self.log.stretches, self.log.m) and not self.unusable
+
+    @functools.cached_property
+    def dense(self) -> list[Estimate]:
+        """The fits of a step test as a whole state, if the best of them leaves white errors."""
+        if not self.stepped or (self.log.m > 1 and self.search.guesses.dead_times_differ()):
+            return []
+        first, problem = self.search.guesses.simplest()[0], self.search.problem
+        quiet = estimate(first.edited(without=first.of(Kind.SIZE)), problem, tolerance=3)
+        fits = (
+            whole_state.dense_fits(quiet.model, problem, self.start)
+            if quiet and quiet.model.whole_state
+            else []
+        )
+        return fits if fits and not fits[0].unexplained else []
 
     @functools.cached_property
     def finding(self) -> Finding:
@@ -154,6 +175,8 @@ class Fitted:
             "y_op": point.error[:p],
             "u_op": point.error[p:],
         }
+        if found.dense and len(values["tau"]) == 1:
+            errors |= whole_state.averaged_errors(values, found.dense)
         # Coloured noise can stand in for all of a sensor's white noise, but a faster tick would meet it.
         # And no sensor is better than its resolution.
         rounding = found.log.resolution**2 / 12 / log.factor

@@ -60,7 +60,9 @@ def _fit(record: Record, sums: Sums, found: Survey, structure: Array) -> Survey:
     size = jnp.sqrt((fit.theta[..., :n] ** 2 * sizes[: len(LAGS), :n]).sum() * 2 / n)
     # The errors are those of a Gaussian prior under which the kernel has a size of about one.
     prior = jnp.diag(sizes.reshape(-1)) * model.variance.mean() * 2 * _TAPS * n
-    gram = regressor_gram(moments._replace(gram=moments.covariance + prior).reading(model.hold, n), model.mask)
+    gram = regressor_gram(
+        moments._replace(gram=moments.covariance + prior).reading(model.hold, n), model.mask
+    )
     before = found.model.regression.residual + 1e-6 * fit.signal
     better = ~found.model.fits | (before > _BETTER * (fit.residual + 1e-6 * fit.signal)).any()
     model = model._replace(

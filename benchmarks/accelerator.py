@@ -1,6 +1,6 @@
 """Batched work at growing batch sizes, on whichever device JAX finds, with the figures written as JSON.
 
-    python -m benchmarks.accelerator solve    # or lqr, paired or paper
+    python -m benchmarks.accelerator solve    # or lqr, paired, paper or value
 
 A batch goes through `sweep`, which cuts it into blocks that fit the device, so the times include fetching
 the results. Growth stops before a batch that would take longer than `--seconds`.
@@ -69,7 +69,7 @@ def measure(run, seconds):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("job", choices=["solve", "lqr", "paired", "paper"])
+    parser.add_argument("job", choices=["solve", "lqr", "paired", "paper", "value"])
     parser.add_argument("--seconds", type=float, default=5)
     parser.add_argument("--out", type=Path, help="by default JOB-BACKEND.json")
     args = parser.parse_args()

@@ -93,6 +93,10 @@ def paper(case):
     return jd.learn(case.log, case.tau, 1, case.R, method="paper").controller
 
 
+def value(case):
+    return jd.learn(case.log, case.tau, 1, case.R, method="value").controller
+
+
 def identify_then_lqr(case):
     delay = {"max_tau" if case.kind == "upper bound on tau" else "tau": case.tau}
     fit = jd.identify(case.log, method="state", **delay)
@@ -126,7 +130,7 @@ def summary(excess):
 
 def main():
     known = {
-        route.__name__: route for route in (paired, identify_then_lqr, paper, ignoring_the_delay, default)
+        route.__name__: route for route in (paired, identify_then_lqr, paper, value, ignoring_the_delay, default)
     }
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--plants", type=int, default=1000)

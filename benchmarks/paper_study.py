@@ -17,14 +17,24 @@ from . import discretised
 from .logs import probed
 
 SIZE, DELTA, STEP, NOISE, SEEDS = 4, 1e-3, 0.1, 0.2**0.5, 32
-# The nearest to Algorithm 1 as it is printed. Smooth windows and a slight smoothing remain.
-BARE = jd.Safeguards(filter=False, noise_floor=0, offset=False, instruments=False, verify=False)
+LITERAL = {"safeguards": None, "width": 0.1, "rule": "simpson"}
 
 
-def algorithm_1(example, log, size=SIZE, **options):
+def model_free(example, log, size=SIZE, method="paper", **options):
     plant, Q, R, initial = example
-    built = jd.integrals(log, plant.tau, method="paper", basis_size=size, delayed_input=False, **options)
-    return jd.policy_iteration(built, Q, R, initial=initial, delta=DELTA, throw=False)
+    built = jd.integrals(log, plant.tau, method=method, basis_size=size, delayed_input=False, **options)
+    return jd.policy_iteration(built, Q, R, initial=initial if method == "paper" else None, delta=DELTA, throw=False)
+
+
+def learned(example, log, size=SIZE, suffix=""):
+    designs = {
+        "Algorithm 1": model_free(example, log, size),
+        "Algorithm 1 to the letter": model_free(example, log, size, **LITERAL),
+        "value iteration": model_free(example, log, size, "value"),
+        "default": default(example, log),
+    }
+    print(f"To the letter{suffix}:", designs["Algorithm 1 to the letter"].report.rank_condition)
+    return {name + suffix: design for name, design in designs.items()}
 
 
 def default(example, log):
@@ -50,7 +60,7 @@ def excess(example, law):
 
 
 def rows(name, example, laws):
-    """The table's rows for a plant. A design that was refused shows the cause."""
+    """The table's rows for a plant. A design that was refused shows the cause too."""
     plant, Q, R, initial = example
     undelayed = jd.DelaySystem(plant.A + plant.Ad[0], plant.B, tau=0)
     known = {
@@ -61,10 +71,7 @@ def rows(name, example, laws):
     for label, law in (known | laws).items():
         row = {"plant": name, "controller": label}
         if isinstance(law, jd.Design):
-            if not law.result.ok:
-                yield row | {"refusal": law.result.statuses(int(law.result.code)).name}
-                continue
-            law = law.controller
+            row, law = row | ({} if law.result.ok else {"refusal": law.result.name}), law.controller
         kick, constant = excess(example, law)
         yield row | {"cost": cost(example, law), "kick": kick, "constant": constant}
 
@@ -93,11 +100,7 @@ def baselines(example):
 def cutting(folder):
     example, log = jd.examples.cutting(), probed()
     noisy = jd.Trajectory(log.ts, log.xs + np.random.default_rng(0).normal(0, NOISE, log.xs.shape), log.us)
-    designs = {}
-    for suffix, data in ("", log), (", noisy", noisy):
-        designs["Algorithm 1" + suffix] = algorithm_1(example, data)
-        designs["Algorithm 1, bare" + suffix] = algorithm_1(example, data, safeguards=BARE)
-        designs["default" + suffix] = default(example, data)
+    designs = learned(example, log) | learned(example, noisy, suffix=", noisy")
     draw_iterations(example, designs, folder / "paper_iterations.png")
     draw_sizes(example, log, folder / "paper_sizes.png")
     return rows("cutting", example, designs | baselines(example))
@@ -121,9 +124,9 @@ def draw_iterations(example, designs, path):
 
 def draw_sizes(example, log, path):
     plant, Q, R, initial = example
-    figure, panels = plt.subplots(2, 2, figsize=(10, 6.4), layout="constrained", sharex=True, sharey=True)
+    figure, panels = plt.subplots(2, 3, figsize=(13, 6.4), layout="constrained", sharex=True, sharey=True)
     grid = {"basis_sizes": range(1, 9), "noise": [0, 0.02, NOISE], "seeds": SEEDS, "plant": plant}
-    methods = {"Algorithm 1": {"method": "paper", "initial": initial}, "default": {}}
+    methods = {"Algorithm 1": {"method": "paper", "initial": initial}, "value iteration": {"method": "value"}, "default": {}}
     for column, (name, options) in zip(panels.T, methods.items(), strict=True):
         result = jd.sweep_learning(
             log, plant.tau, Q, R, **grid, delayed_input=False, **options, progress=False
@@ -141,9 +144,7 @@ def chatter():
     example = jd.examples.chatter()
     ts = np.arange(20_000) / 1000
     log = jd.simulate(example.plant, ts, np.zeros(2), controller=example.initial, u=jd.multisine(0))
-    return rows(
-        "chatter", example, {"Algorithm 1": algorithm_1(example, log), "default": default(example, log)}
-    )
+    return rows("chatter", example, learned(example, log))
 
 
 def platoon(drivers):
@@ -156,8 +157,7 @@ def platoon(drivers):
         )
         for k in range(8 * drivers)
     ]
-    designs = {"Algorithm 1": algorithm_1(example, logs, 2), "default": default(example, logs)}
-    return rows(f"platoon({drivers})", example, designs)
+    return rows(f"platoon({drivers})", example, learned(example, logs, 2))
 
 
 def main(folder="docs/figures"):

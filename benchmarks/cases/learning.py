@@ -128,6 +128,7 @@ EVERY = "jit", "vmap", "grad"
 CASES = [
     Case("learn", "cutting, 20,000 samples, size 6", lambda: cutting("paired")),
     Case("learn", 'the same with method="paper"', lambda: cutting("paper")),
+    Case("learn", 'the same with method="value"', lambda: cutting("value")),
     sized("learn", default, 1, 1, 0.2, 1000),
     *(sized("learn", default, 2, 1, 0.005, 10**k) for k in range(4, 8)),
     *(sized("learn", default, 2, 1, 0.02, 10**k) for k in (6, 7)),
@@ -151,4 +152,5 @@ CASES = [
     Case("sweep_learning", "per cell of 5,120", lambda: swept("paired", 320)),
     Case("sweep_learning", "per cell of 512, with the true excess", lambda: swept("paired", plant=PLANT)),
     Case("sweep_learning", 'per cell of 512, method="paper"', lambda: swept("paper")),
+    Case("sweep_learning", 'per cell of 512, method="value"', lambda: swept("value")),
 ]

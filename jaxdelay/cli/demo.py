@@ -49,7 +49,8 @@ def run(args: argparse.Namespace) -> None:
         print(f"{i:9}" + "".join(" " * 17 if J is None else f"{J:17.7f}" for J in (*row, optimum)))
     print("\nEach figure is the cost on the true plant from a constant history of ones.")
     print("No real motion has that history, so the log says nothing of it: paired windows fill that gap")
-    print(f"from a fitted model, and Algorithm 1 does not.\n\n{designs['paired windows'].report}\n")
+    print("from a fitted model. Algorithm 1 takes its gain from the log alone, and a model only checks it.")
+    print(f"\n{designs['paired windows'].report}\n")
 
     with figure(args.out, 1, 2) as (convergence, kernels):
         for name, design in designs.items():

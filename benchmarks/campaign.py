@@ -130,7 +130,8 @@ def summary(excess):
 
 def main():
     known = {
-        route.__name__: route for route in (paired, identify_then_lqr, paper, value, ignoring_the_delay, default)
+        route.__name__: route
+        for route in (paired, identify_then_lqr, paper, value, ignoring_the_delay, default)
     }
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--plants", type=int, default=1000)

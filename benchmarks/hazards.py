@@ -160,10 +160,10 @@ def _spoilt(rng, kind, ts, ys, us):
 
 
 def _whole_state(rng, kind):
-    """The kinds of `campaign` with up to four states, or sinusoids behind a fast lag or resonance."""
+    """The kinds of `campaign` with up to three states, or sinusoids behind a fast lag or resonance."""
     R = 10 ** rng.uniform(-5, 1)
     if kind == "whole state":
-        case = campaign.draw(int(rng.integers(10**9)), campaign.SHAPES[rng.integers(4)])
+        case = campaign.draw(int(rng.integers(10**9)), campaign.SHAPES[rng.integers(3)])
         plant, run, bound, kind = case.plant, (case.log.ts, case.log.xs, case.log.us), case.tau, case.kind
     else:
         n, rate = rng.integers(1, 3), 10 ** rng.uniform(1, 1.9)

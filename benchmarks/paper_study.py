@@ -23,7 +23,9 @@ LITERAL = {"safeguards": None, "width": 0.1, "rule": "simpson"}
 def model_free(example, log, size=SIZE, method="paper", **options):
     plant, Q, R, initial = example
     built = jd.integrals(log, plant.tau, method=method, basis_size=size, delayed_input=False, **options)
-    return jd.policy_iteration(built, Q, R, initial=initial if method == "paper" else None, delta=DELTA, throw=False)
+    return jd.policy_iteration(
+        built, Q, R, initial=initial if method == "paper" else None, delta=DELTA, throw=False
+    )
 
 
 def learned(example, log, size=SIZE, suffix=""):
@@ -126,7 +128,11 @@ def draw_sizes(example, log, path):
     plant, Q, R, initial = example
     figure, panels = plt.subplots(2, 3, figsize=(13, 6.4), layout="constrained", sharex=True, sharey=True)
     grid = {"basis_sizes": range(1, 9), "noise": [0, 0.02, NOISE], "seeds": SEEDS, "plant": plant}
-    methods = {"Algorithm 1": {"method": "paper", "initial": initial}, "value iteration": {"method": "value"}, "default": {}}
+    methods = {
+        "Algorithm 1": {"method": "paper", "initial": initial},
+        "value iteration": {"method": "value"},
+        "default": {},
+    }
     for column, (name, options) in zip(panels.T, methods.items(), strict=True):
         result = jd.sweep_learning(
             log, plant.tau, Q, R, **grid, delayed_input=False, **options, progress=False

@@ -9,7 +9,6 @@ import multiprocessing
 import time
 
 import jax
-import numpy as np
 import pandas as pd
 from threadpoolctl import threadpool_limits
 from tqdm import tqdm
@@ -72,7 +71,9 @@ def judged(route, case):
     if route is learn and design.report.route == "outputs":
         if case.process is not None and not case.integral:
             row["excess"] = case.process.excess(law)
-            row["bound"] = design.report.excess_bound if case.truth and design.report.disturbed else np.nan
+            # The other bounds are for a kick, or for disturbances that the design assumes.
+            if case.truth and design.report.disturbed and sampled.observer is not None:
+                row["bound"] = design.report.excess_bound
         for element in design.report.fit.elements[: bool(case.truth)]:
             for name, true in zip(("gain", "dead_time"), case.truth, strict=True):
                 row[name] = abs(getattr(element, name) - true) / (element.errors[name] + 1e-12)
@@ -80,13 +81,16 @@ def judged(route, case):
 
 
 def rows(seed):
-    """Every log goes to `learn`, and every second one to one of the other routes, which take turns."""
+    """Every log goes to `learn`, and every fourth one to one of the other routes, which take turns."""
     threadpool_limits(1, "blas")
     # Compiled programs would otherwise pile up until the system refuses to map more.
     if len(jax.extend.backend.get_backend().live_executables()) > 300:
         jax.clear_caches()
-    case, (turn, left) = hazards.draw(seed), divmod(seed // len(hazards.KINDS), 2)
-    return [{"seed": seed} | judged(route, case) for route in (learn, OTHERS[turn % len(OTHERS)])[: 2 - left]]
+    case, (turn, left) = hazards.draw(seed), divmod(seed // len(hazards.KINDS), 4)
+    return [
+        {"seed": seed} | judged(route, case)
+        for route in (learn, OTHERS[turn % len(OTHERS)])[: 1 + (not left)]
+    ]
 
 
 def report(table):

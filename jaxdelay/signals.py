@@ -151,7 +151,7 @@ def multisine(
         amplitude = checks.shaped("amplitude", amplitude, (inputs,))
     if not is_traced(max_frequency) and not 0 < max_frequency < np.inf:
         raise JaxdelayError(f"max_frequency must be positive and finite, but is {max_frequency}.")
-    if np.ndim(key) == 0 and not jax.dtypes.issubdtype(getattr(key, "dtype", int), jax.dtypes.prng_key):
+    if np.ndim(key) == 0 and not jax.dtypes.issubdtype(getattr(key, "dtype", np.int64), jax.dtypes.prng_key):
         key = jax.random.key(key)
     frequencies = jax.random.uniform(jnp.asarray(key), shape, minval=-max_frequency, maxval=max_frequency)
     return Multisine(amplitude * np.ones(inputs), frequencies)

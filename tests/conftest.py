@@ -20,7 +20,13 @@ MAPS = Path("/proc/self/maps")
 
 
 def pytest_configure(config):
-    """The workers, the notebooks and the commands share one run's compiled programs."""
+    """The workers, the notebooks and the commands share one run's compiled programs.
+
+    Compiling is most of the run, and takes half as long without XLA's optimiser. To test with it, set
+    JAX_DISABLE_MOST_OPTIMIZATIONS=0.
+    """
+    plain = os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1") == "1"
+    jax.config.update("jax_disable_most_optimizations", plain)
     if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
         folder = tempfile.TemporaryDirectory()
         config.add_cleanup(folder.cleanup)

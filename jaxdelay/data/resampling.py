@@ -68,6 +68,12 @@ def as_runs(data: Any) -> list[Trajectory]:
     return jax.tree.map(lambda array: checks.namespace(array).asarray(array), list(runs))
 
 
+def stated_hold(runs: list[Trajectory]) -> bool | None:
+    """Whether the inputs were held, if the runs that say so agree."""
+    said = {run.hold for run in runs} - {None}
+    return said.pop() if len(said) == 1 else None
+
+
 def loads_as_inputs(run: Trajectory) -> Trajectory:
     """To a model, a measured disturbance is one more input."""
     if run.loads is None:

@@ -77,6 +77,18 @@ def assume(
     return _with_loads(known, entry[:, kept], (missing * unit)[kept] * omega**2, omega / _PERSISTENCE)
 
 
+def with_drift(plant: DelaySystem, omega: float, rate: float) -> DelaySystem:
+    """With a further slow load at each input, which doubles its clearest output's spectrum at `omega`."""
+    own = plant.disturbance
+    assert own is not None
+    shares = (
+        np.abs(_responses(plant, omega)[1]) ** 2 / (spectrum(plant, own, omega) + own.V.diagonal())[:, None]
+    )
+    return plant.replaced(
+        disturbance=_with_loads(own, plant.static[1], omega**2 / (shares.max(0) + 1e-300), rate)
+    )
+
+
 def _given(plant: DelaySystem, intensity: Square | None, time: Any) -> Disturbance:
     """The plant's own disturbance, or none, with the user's in its place."""
     n, p, own = plant.n, plant.p, plant.disturbance

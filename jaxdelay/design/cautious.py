@@ -51,6 +51,11 @@ class Trial:
         outputs, inputs = self.sampled.covariances(K, *(self.spectra or (G @ G.conj().mT, 0 * self.Q)))
         return float(np.vdot(self.Q, outputs) + np.vdot(self.R, inputs))
 
+    def price(self, controller: Controller) -> float:
+        """`cost`, or NaN for a controller that destabilises the fit."""
+        law = self.law(controller)
+        return np.nan if law is None else self.cost(controller, response(law, self.sampled.omega))
+
     def __call__(self, design: Design, usable: bool, stable: bool = False) -> Attempt:
         controller = known(design.controller)
         if not usable or (law := self.law(controller, stable)) is None:

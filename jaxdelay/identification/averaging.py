@@ -20,7 +20,7 @@ from .model import NONE, Kind, Model, Parameter
 
 # Floating-point operations for the rivals of one kind, a few tenths of a second's worth.
 _WORK = 2e9
-_CYCLES = 3
+DRIFT_CYCLES = 3
 
 Covariance = Float[np.ndarray, "free free"]
 
@@ -89,7 +89,7 @@ def _from_drift(fit: Estimate) -> Covariance:
             model,
             log.step,
             Parameter(Kind.SIZE, b),
-            at=2 * np.pi * _CYCLES / log.duration,
+            at=2 * np.pi * DRIFT_CYCLES / log.duration,
             rate=1 / log.duration,
         )
     held = frozenset(model.values) - set(keys := _terms(fit.model))

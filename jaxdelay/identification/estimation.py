@@ -39,8 +39,11 @@ class Problem(NamedTuple):
 
     @property
     def ceiling(self) -> float:
-        """The bound on a delay's estimate, which may lie a little beyond a `longest` that is exact."""
-        return 1.2 * self.longest + 2 * self.log.step
+        """The bound on a delay's estimate, which may lie a little beyond a `longest` that is exact.
+
+        A lag that is too fast for the log to show adds to a dead time.
+        """
+        return 1.2 * self.longest + max(2 * self.log.step, 0.15)
 
     @property
     def longest_memory(self) -> float:

@@ -115,7 +115,7 @@ def as_model(plant: DelaySystem, log: Samples, hold: bool, disturbed: bool) -> M
     values = {Parameter(Kind.SIZE, i, i): math.log(log.step) / 2 - 1 for i in range(n)}
     values |= {Parameter(Kind.ENTRY, i, k): 0.0 for i in range(n * disturbed) for k in range(i)}
     values |= {Parameter(Kind.SENSOR, signal=i): 0.0 for i in range(1, n)}
-    values |= {Parameter(Kind.DELAY, signal=k): tau / T for k, tau in enumerate(plant.tau)}
+    values |= {Parameter(Kind.DELAY, signal=k): float(tau) / T for k, tau in enumerate(plant.tau)}
     tables = np.concatenate([np.hstack([plant.A, plant.B])[None], np.dstack([plant.Ad, plant.Bd])])
     for (k, i, j), value in np.ndenumerate(tables * T * log.scale / log.scale[:n, None]):
         delay = k - 1 if k and plant.tau[k - 1] else NONE

@@ -21,12 +21,12 @@ from ..results import JaxdelayError, is_traced
 from ..validation.regression_evidence import evidence
 from . import methods
 from .algorithm import NAMES
-from .integrals import Integrals, Summary
 from .layout import in_log_units
 from .literal import BoxIntegrals
 from .models.plants import as_plant, operating_point, unscaled
 from .options import checked_problem
 from .report import LearnReport
+from .safeguarded import Integrals, Summary
 from .sizes import by_residual
 from .verification import Judge, appoint
 
@@ -83,16 +83,13 @@ def policy_iteration(
             summary, Q, R, initial, delta, setpoint, used, weight, integral, _unseen_inputs(summary)
         )
 
-    if (
-        summary.settings.model_free
-        and not summary.given[0]
-        and not is_traced(summary, Q, R, initial, delta, setpoint)
-    ):
+    def at_size(size: int) -> Design:
+        return solve(integrals.resized(size).summary._replace(given=summary.given))
+
+    undecided = summary.settings.model_free and not summary.given[0]
+    if undecided and not is_traced(summary, Q, R, initial, delta, setpoint):
         with eagerly():
-            design = by_residual(
-                lambda size: solve(integrals.resized(size).summary._replace(given=summary.given)),
-                summary.layout.lifting.size,
-            )
+            design = by_residual(at_size, summary.layout.lifting.size)
     else:
         design = solve(summary)
     # The names stay out of the compiled program, so that a log with other names reuses it.
@@ -105,9 +102,9 @@ def policy_iteration(
 def _unseen_inputs(summary: Summary) -> bool:
     """Whether the model has an input delay that a model-free learner left out."""
     mask, n = summary.found.model.mask, summary.record.n
-    return not (is_traced(mask, summary.layout.past_inputs)) and bool(
-        np.asarray(mask)[1:, n:].any() and not summary.layout.past_inputs
-    )
+    if is_traced(mask, summary.layout.past_inputs):
+        return False
+    return bool(np.asarray(mask)[1:, n:].any() and not summary.layout.past_inputs)
 
 
 def _lags_in_use(summary: Summary) -> np.ndarray:

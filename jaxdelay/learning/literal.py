@@ -13,7 +13,7 @@ import scipy.signal
 from jaxtyping import Array, Float
 
 from .. import checks
-from ..data.resampling import Stretch, as_runs, even_stretches
+from ..data.resampling import Stretch, as_runs, even_stretches, stated_hold
 from ..linear.basis import Legendre, legendre
 from ..linear.controller import Controller
 from ..linear.design import Design, Iterates, Report
@@ -72,7 +72,7 @@ class BoxIntegrals(eqx.Module):
             raise JaxdelayError(
                 f"M would have over {_MOST_NUMBERS:,} entries. Raise width, or lower basis_size."
             )
-        parts = [self._windows(one, any(run.hold for run in runs)) for one in stretches]
+        parts = [self._windows(one, bool(stated_hold(runs))) for one in stretches]
         return dataclasses.replace(self, every=checks.namespace(self, parts).vstack([self.every, *parts]))
 
     def resized(self, size: Any) -> "BoxIntegrals":
@@ -158,7 +158,7 @@ def _history_taps(basis: Legendre, dt: float, rule: str) -> Float[np.ndarray, "l
     """From the samples, newest first, to ∫ φ(θ) x(t+θ) dθ. Between samples x is a straight line."""
     taps = np.zeros((math.ceil(basis.ends[-1] / dt - 1e-6) + 2, basis.pieces, basis.size))
     for piece, (end, width) in enumerate(zip(basis.ends, basis.widths, strict=True)):
-        weights = _weights(rule, steps := max(round(width / dt), 1))
+        weights = _weights(rule, steps := max(round(float(width) / dt), 1))
         s = (np.arange(len(weights)) + 0.5 * (rule == "midpoint")) / steps
         values = legendre(s, basis.size) * (weights * width**0.5 / steps)[:, None]
         lag, share = np.divmod(np.round((end - s * width) / dt, 9).clip(0), 1)

@@ -14,8 +14,8 @@ from ..linear.matrix_equations import Square, one_at_a_time
 from ..refusals import Outcome, Test
 from . import algorithm
 from .evaluation import Dynamics, paired_fit, paired_residual, reduced_fit
-from .integrals import Summary
 from .products import Products, excited_subspace
+from .safeguarded import Summary
 from .verification import Judge, Verdict, embedding, lifted_model, verdict
 
 # The noise floor rises by these factors until the gain agrees with the point-delay model.

@@ -38,10 +38,11 @@ def rank_condition(
     )
 
 
-def square_root(gram: Square) -> algorithm.Rows:
-    """Rows with this Gram matrix. They give the same least squares as those that it was summed from."""
+def square_root(gram: Square, count: Array) -> algorithm.Rows:
+    """At most `count` rows with this Gram matrix, which give the same least squares as its windows."""
     values, vectors = np.linalg.eigh(np.asarray(gram))
-    return jax.numpy.asarray(np.sqrt(np.maximum(values, 0))[:, None] * vectors.T * np.any(gram, 0))
+    rows = np.sqrt(np.maximum(values, 0))[:, None] * vectors.T * np.any(gram, 0)
+    return jax.numpy.asarray(rows * (np.arange(len(rows)) >= len(rows) - int(count))[:, None])
 
 
 _regression = jax.jit(algorithm.regression)

@@ -101,7 +101,9 @@ class LearnReport(Report):
         if self.equations is None:
             return None
         products, *problem = self.equations
-        return rank_condition(square_root(products.gram), products.subspace.kept, *problem)
+        return rank_condition(
+            square_root(products.gram, products.equations), products.subspace.kept, *problem
+        )
 
     @property
     def singular_values(self) -> np.ndarray | None:

@@ -122,7 +122,7 @@ class Kernel(eqx.Module):
         return cls(Legendre.empty(), np.zeros((0, rows, columns)))
 
     @classmethod
-    def of(cls, function: Callable[[float], Any], ends: Any, size: int | None = None) -> "Kernel":
+    def of(cls, function: Callable[[Any], Any], ends: Any, size: int | None = None) -> "Kernel":
         """The Legendre series of a matrix function on -max(ends) <= θ <= 0, whose jumps are at -ends.
 
         Without a `size` it keeps as many terms on each piece as give ten digits.

@@ -119,7 +119,7 @@ class Controller(eqx.Module):
         Each limit is a number, a list with one for each input, or None. A controller with an observer is
         designed again for dt. With `back_off`, it is then as gentle as a fitted plant's evidence demands.
         """
-        from .sampled import sample
+        from .sampling import sample
 
         return sample(self, dt, limits, back_off)
 

@@ -40,6 +40,11 @@ class Robustness(NamedTuple):
     frequency: Any = 0.0
 
     @property
+    def judged(self) -> Any:
+        """False for the default, which stands for a design that failed before it had a loop."""
+        return self.frequency > 0
+
+    @property
     def safe(self) -> Any:
         return (self.margin >= STANDARD_ERRORS) & (self.parasitic_gain <= Test.SMALL_GAIN.limit)
 
@@ -114,9 +119,8 @@ class SampledPlant:
         passed = self.sampled @ reach
         pairs = (np.eye(len(sensors)) + passed, passed), (reach, reach)
         y, u = ((d @ disturbance @ d.conj().mT + v @ sensors @ v.conj().mT).real[below] for d, v in pairs)
-        return np.trapezoid(y, self.omega[below], axis=0) / np.pi, np.trapezoid(
-            u, self.omega[below], axis=0
-        ) / np.pi
+        y, u = (np.trapezoid(spectrum, self.omega[below], axis=0) / np.pi for spectrum in (y, u))
+        return y, u
 
 
 def _hold(angles: np.ndarray) -> Response:

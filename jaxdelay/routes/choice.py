@@ -15,9 +15,9 @@ from ..identification import plants
 from ..identification.estimation import Estimate, Problem, estimate, likelihood_of
 from ..identification.model import Kind, Model, Parameter
 from ..identification.residuals import whiteness
-from ..learning.integrals import Integrals
 from ..learning.models.plants import as_plant, operating_point, unscaled
 from ..learning.models.survey import Survey
+from ..learning.safeguarded import Integrals
 from ..linear.plant import DelaySystem
 from ..refusals import LearnStatus
 from ..results import JaxdelayError, is_traced

@@ -34,7 +34,7 @@ def from_outputs(route: Route, goal: Goal) -> Design:
         fit, design = found.fit(runs), _designed(found, goal)
         caution, draws = _caution(design), None if found.fitted is None else found.fitted.draws()
     xp = checks.namespace(design, fit.result, caution)
-    unsolved = ~design.result.ok & xp.asarray(caution.optimum.frequency == 0)
+    unsolved = ~design.result.ok & ~xp.asarray(caution.optimum.judged)
     result = fit.result.then(LearnStatus.NOT_STABILISABLE.when(unsolved), *loop_tests(caution.loop))
     names = {name: getattr(runs[0], name) for name in ("state_names", "input_names", "load_names")}
     report = OutputsReport(fit, design.report, caution, goal, draws, design.controller)

@@ -48,7 +48,10 @@ def _converged(design: Any) -> bool:
 
 def _witness(route: Route, design: Any) -> DelaySystem | Finding:
     """The regression's plant if it explains the log, and else the likelihood's, or its refusal."""
-    if route.testable and (route.alone or not route.explained):
+    survey = route.regress().survey
+    # Instruments bring Sargan's test of the model with them, which spares a chosen method a long search.
+    tested = survey.disturbed and survey.model.fits and survey.model.plain
+    if route.testable and (route.alone or not (tested or route.explained)):
         if not route.likelihood_fails:
             return route.identification.plant
         if not route.explained:
@@ -66,12 +69,8 @@ def _held_to(
         one: Any = first if effort == 1 else solve(effort)
         if one.result.test == Test.MARGIN:
             # The regression's own test asks for more standard errors, since it counts fewer causes.
-            return Attempt(
-                one,
-                Robustness(
-                    STANDARD_ERRORS * one.result.value / one.result.level, 0.0, abs(one.report.decay_rate)
-                ),
-            )
+            margin = STANDARD_ERRORS * one.result.value / one.result.level
+            return Attempt(one, Robustness(margin, 0.0, abs(one.report.decay_rate)))
         # A design that succeeded has passed the small-gain test for the hold, on its own plant.
         return trial(one, _converged(one), stable=own and bool(one.result.ok))
 

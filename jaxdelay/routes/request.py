@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 from .. import checks
 from ..data.readings import resolutions
-from ..data.resampling import Stretch, even_stretches, loads_as_inputs
+from ..data.resampling import Stretch, even_stretches, loads_as_inputs, stated_hold
 from ..learning.layout import distinct_delays
 from ..results import JaxdelayError
 from ..trajectory import Trajectory
@@ -58,8 +58,8 @@ class Log(NamedTuple):
     def of(cls, runs: list[Trajectory]) -> tuple["Log", Any]:
         """The log, and whether traced time stamps were uneven."""
         stretches, dt, uneven = even_stretches([loads_as_inputs(run) for run in runs], 0.0)
-        said, loads = {run.hold for run in runs} - {None}, stretches[0].us.shape[1] - runs[0].us.shape[1]
-        return cls(stretches, dt, said.pop() if len(said) == 1 else None, loads, resolutions(runs)), uneven
+        loads = stretches[0].us.shape[1] - runs[0].us.shape[1]
+        return cls(stretches, dt, stated_hold(runs), loads, resolutions(runs)), uneven
 
     @property
     def m(self) -> int:

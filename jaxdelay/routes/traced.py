@@ -28,7 +28,8 @@ from ..results import JaxdelayError
 from ..trajectory import Trajectory
 from ..validation.fit import Fit
 from ..validation.terms import MOST_CHANGES
-from .outputs import Fitted, Identification, as_fit, blank, one_thread
+from .fitted import Fitted, as_fit, blank
+from .outputs import Identification, one_thread
 from .request import Log, Request
 
 

@@ -13,10 +13,11 @@ from jaxtyping import Array, Float, Int
 from .. import checks
 from ..data.resampling import as_runs
 from ..design.lqr import lqr
-from ..learning.integrals import Integrals, integrals
+from ..learning.integrals import integrals
 from ..learning.iteration import policy_iteration
 from ..learning.layout import MOST_SIZE
 from ..learning.literal import BoxIntegrals
+from ..learning.safeguarded import Integrals
 from ..linear.controller import Controller, require_fit
 from ..linear.cost import excess
 from ..linear.design import Design

@@ -40,7 +40,7 @@ class Ledger:
             )
             for arrays in zip(*(program.outputs for program in programs), strict=True)
         ]
-        size = grid.cells * sum(math.prod(shape) * dtype.itemsize for shape, dtype in leaves)
+        size = grid.cells * sum(math.prod(shape) * np.dtype(dtype).itemsize for shape, dtype in leaves)
         if size > MAX_BYTES:
             raise JaxdelayError(
                 f"The results would take {size / 2**30:,.0f} GiB, and the limit is {MAX_BYTES >> 30}. Return "

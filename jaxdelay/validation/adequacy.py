@@ -10,6 +10,7 @@ import math
 from collections.abc import Iterator
 
 import numpy as np
+from jaxtyping import Float
 
 from ..data.samples import Samples
 from ..identification import excitation
@@ -17,28 +18,36 @@ from ..identification.estimation import Estimate, Problem, significance
 from ..identification.model import Kind
 from ..identification.residuals import whiteness
 from ..identification.state_space import modes
-from ..linear.robustness import Robustness
+from ..linear.evidence import Terms
+from ..linear.robustness import Robustness, response_changes
 from ..refusals import LearnStatus, Outcome, Test
 
 # An input's effect, in standard errors. Unless it is steps, a resonance can find a few of them by chance.
 _LEAST_SIGNIFICANCE = 7
 
 
-def fit_tests(fit: Estimate, problem: Problem, m: int, sinusoids: int, open_loop: bool) -> list[Outcome]:
-    """For a log with m inputs, of which the poorest consists of this many sinusoids."""
-    model, unit = fit.model, problem.log.time_unit
+def fit_tests(
+    fit: Estimate, terms: Terms, problem: Problem, sinusoids: int, open_loop: bool
+) -> list[Outcome]:
+    """The poorest of the log's inputs consists of this many sinusoids."""
+    model, unit, m = fit.model, problem.log.time_unit, terms.B.shape[-1]
     # A model must leave some of the log's numbers over, to be tested by.
     unknowns = len(set(model.of(Kind.DENOMINATOR, Kind.INPUT, Kind.OUTPUT, Kind.DELAY)) - model.fixed)
     return [
-        Test.WALD.at_least(
-            min(significance(fit, j) for j in range(m)), 1e-9 if open_loop else _LEAST_SIGNIFICANCE
-        ),
+        Test.WALD.at_least(_clearest_gains(terms, fit.likelihood.log).min()),
+        Test.WALD.at_least(min(significance(fit, j) for j in range(m)), _LEAST_SIGNIFICANCE, not open_loop),
         Test.DELAY_BOUND.at_most(model.longest_delay * unit, 0.999 * problem.ceiling * unit),
         Test.PERSISTENCE.at_least(
             sinusoids, math.ceil((unknowns / (model.p * m) + 3) / 2), sinusoids < excitation.MANY
         ),
         *([] if open_loop else _hidden_mode(fit, problem.unseen_feedback)),
     ]
+
+
+def _clearest_gains(terms: Terms, log: Samples) -> Float[np.ndarray, " m"]:
+    """Each input's gain in standard errors, at the output and the frequency where it is best known."""
+    G, changes = response_changes(terms, np.geomspace(1 / log.duration, 1 / log.step, 32) / log.time_unit)
+    return (abs(G) ** 2 / (np.linalg.norm((G.conj() * changes).real, axis=0) + 1e-300)).max((0, 1))
 
 
 def loop_tests(loop: Robustness) -> list[Outcome]:

@@ -1,7 +1,6 @@
 """The report of a controller that was learned by way of a fitted plant."""
 
 from dataclasses import replace
-from typing import Any
 
 import equinox as eqx
 import jax
@@ -9,13 +8,15 @@ import numpy as np
 from jaxtyping import Array
 
 from ..data.readings import BadReadings
+from ..design.assumptions import with_drift
 from ..design.cautious import Trial
 from ..design.goal import Goal
+from ..identification.averaging import DRIFT_CYCLES
 from ..identification.plants import Arrays, as_plant
 from ..linear.caution import Caution
 from ..linear.controller import Controller
 from ..linear.design import Report
-from ..linear.sampled import response
+from ..linear.plant import DelaySystem
 from .fit import Fit
 from .terms import UPPER_BOUND
 
@@ -35,6 +36,7 @@ class OutputsReport(Report):
         """The expected J/J* - 1 on the true plant, under the log's disturbances.
 
         If the log shows none, it is under those that were designed for.
+        Without an observer, it is after a kick.
         """
         return self._excesses()[0]
 
@@ -44,31 +46,39 @@ class OutputsReport(Report):
         return self._excesses()[1]
 
     def _excesses(self) -> tuple[float, float]:
-        """By a parametric bootstrap: the optimal controllers of plants like the fit are run on the fit."""
-        plant, filtered = jax.device_get(self.fit.plant), self.controller.observer is not None
+        plant = jax.device_get(self.fit.plant)
         if self.draws is None or plant.evidence is None:
             return np.nan, np.nan
-        trial = Trial(plant, self.goal.Q, self.goal.R)
-        factors = float(self.caution.effort), float(self.caution.noise)
-
-        def cost(controller: Any) -> float:
-            law = trial.law(controller)
-            return np.nan if law is None else trial.cost(controller, response(law, trial.sampled.omega))
-
-        # A design also assumes disturbances of its own, at a price that the fit's own optimum shows.
-        price, costs = float(self.caution.cost), []
-        if self.fit.disturbed and (observer := self.controller.observer) is not None:
-            least = cost(replace(self.controller, plant=plant, observer=replace(observer, R=self.goal.R)))
-            price = np.fmax(price, cost(self.controller) / least - 1)
-        own = cost(self.controller)
-        for k in range(len(self.draws["A"])):
-            values = {name: stack[k] for name, stack in self.draws.items()}
-            drawn = self.goal.design(
-                as_plant(values, plant.m, plant.C is None, plant.delayed_input), filtered, *factors
-            )
-            costs.append(cost(drawn.controller) if drawn.result.ok else np.nan)
-        chance = np.nan_to_num(np.abs(np.array(costs) / own - 1), nan=1).mean()
+        price, chance = float(self.caution.cost), self._bootstrap(plant, self.draws)
+        if self.fit.disturbed and self.controller.observer is not None:
+            # A design also assumes loads of its own. And at even odds the log hides a drift.
+            rate = 1 / float(plant.evidence.duration)
+            price = np.fmax(price, self._regret(plant))
+            drifting = self._regret(with_drift(plant, 2 * np.pi * DRIFT_CYCLES * rate, rate))
+            chance += np.fmax((1 + drifting) / (1 + price) - 1, 0) / 2
         return price + (1 + price) * chance, price + (1 + price) * UPPER_BOUND * chance
+
+    def _regret(self, plant: DelaySystem) -> float:
+        """J/J* - 1 under this plant's own disturbances."""
+        trial, observer = Trial(plant, self.goal.Q, self.goal.R), self.controller.observer
+        assert observer is not None
+        least = trial.price(replace(self.controller, plant=plant, observer=replace(observer, R=self.goal.R)))
+        return trial.price(self.controller) / least - 1
+
+    def _bootstrap(self, plant: DelaySystem, draws: Arrays) -> float:
+        """The mean change of cost, as the controllers of plants like the fit are run on the fit."""
+        trial, filtered = Trial(plant, self.goal.Q, self.goal.R), self.controller.observer is not None
+        own, costs = trial.price(self.controller), []
+        for k in range(len(draws["A"])):
+            drawn = as_plant(
+                {name: stack[k] for name, stack in draws.items()},
+                plant.m,
+                plant.C is None,
+                plant.delayed_input,
+            )
+            design = self.goal.design(drawn, filtered, float(self.caution.effort), float(self.caution.noise))
+            costs.append(trial.price(design.controller) if design.result.ok else np.nan)
+        return np.nan_to_num(np.abs(np.array(costs) / own - 1), nan=1).mean()
 
     @property
     def route(self) -> str:

@@ -21,13 +21,8 @@ from .error_model import relative_errors
 from .terms import few_changes
 
 
-def evidence(
-    fit: Estimate, wide: Estimate, added: np.ndarray, problem: Problem, m: int, open_loop: bool
-) -> Evidence:
-    """For a log with m inputs besides its loads.
-
-    `wide` is the fit with the terms that it holds at zero, and `added` is its covariance beyond Fisher's.
-    """
+def evidence(fit: Estimate, terms: Terms, problem: Problem, open_loop: bool) -> Evidence:
+    """`terms` are from `term_errors`."""
     likelihood, log = fit.likelihood, fit.likelihood.log
     step, duration = log.step * log.time_unit, log.duration * log.time_unit
     # A log without feedback shows that the plant's own poles do not grow. With it, they may be anywhere that
@@ -35,7 +30,7 @@ def evidence(
     growth = 2 * max(modes(fit.model)[0].real.max(), 0) + (3 / log.duration if open_loop else 1)
     # An unstable mode that unseen feedback held down would show as errors that are not white, or as drift.
     hidden = problem.unseen_feedback and (fit.unexplained or fit.model.of(Kind.RATE))
-    terms, xp = _terms(fit.model, wide, added, m), checks.namespace()
+    m, xp = terms.B.shape[-1], checks.namespace()
     return Evidence(
         tick=xp.asarray(step / log.factor),
         duration=xp.asarray(duration),
@@ -75,7 +70,11 @@ def _parasitics(likelihood: Likelihood, terms: Terms, step: float) -> Bands:
     return parasitics.bound(powers, powers * (abs(N[..., :m]) ** 2).sum(1), relative.T)
 
 
-def _terms(model: Model, wide: Estimate, added: np.ndarray, m: int) -> Terms:
+def term_errors(model: Model, wide: Estimate, added: np.ndarray, m: int) -> Terms:
+    """For a log with m inputs besides its loads.
+
+    `wide` is the fit with the terms that it holds at zero, and `added` is its covariance beyond Fisher's.
+    """
     plant, slopes = with_slopes(wide, functools.partial(arrays, wide.model, wide.likelihood.log, 1.0, None))
     # No feedback acts on a part that the inputs do not reach, so the bounded log vouches for its poles.
     reached = model.reaches()[[output for output, order in model.blocks.values() for _ in range(order)]]

@@ -75,7 +75,11 @@ def test_a_researcher_can_change_the_basis_the_windows_and_the_rule(options):
 def test_value_iteration_needs_no_first_gain_on_an_unstable_plant():
     design = jd.learn(chatter(), 1.3, 100, 1, method="value", basis_size=4)
     values = [float(value.P0[1, 1]) for value in design.iterates.values]
-    assert kick(design, CHATTER) < 1e-4 and not design.iterates[0].K0.any() and values[0] < values[-1] / 2
+    assert (
+        kick(design, CHATTER) < 1e-4
+        and not design.iterates[0].K0.any()
+        and values[0] < values[1] < values[-1]
+    )
 
 
 def test_the_gain_owes_nothing_to_the_model():
@@ -97,6 +101,7 @@ def test_further_runs_complete_the_rank():
 
 
 def test_too_small_a_basis_never_gives_an_absurd_gain():
+    built = jd.integrals(chatter(), 1.3, method="paper", basis_size=4)
     for size in 1, 2:
-        design = algorithm_1(chatter(), None, basis_size=size, throw=False)
+        design = jd.policy_iteration(built.resized(size), 100, 1, throw=False)
         assert not design.result.ok or kick(design, CHATTER) < 1

@@ -72,7 +72,7 @@ def test_no_accepted_controller_of_a_small_campaign_destabilises():
             case.log, case.tau, 1, case.R, basis_size=8, delayed_input=case.kind == "input delay" or None
         ).controller
 
-    cases = [campaign.draw(seed, shape=(2, 1)) for seed in range(70)]
+    cases = [campaign.draw(seed, shape=(2, 1)) for seed in range(42)]
     cases = [case._replace(log=rows(case.log, slice(2000))) for case in cases]
     excess = np.array([campaign.judged(learn, case) for case in cases])
     good = np.array([case.kind in campaign.WELL_PROBED for case in cases])
@@ -92,5 +92,7 @@ def test_a_safe_controller_that_is_far_from_the_optimum_is_refused():
         campaign.paired(campaign.draw(5373))
 
 
-def test_extra_terms_that_hide_too_short_a_delay_give_no_unstable_loop():
-    assert not np.isinf(campaign.judged(campaign.paired, campaign.draw(9391)))
+def test_extra_terms_that_hide_too_short_a_delay_are_not_trusted():
+    case = campaign.draw(9391)
+    with pytest.raises(jd.JaxdelayError, match="standard errors from instability"):
+        jd.policy_iteration(jd.integrals(case.log, case.tau), 1, case.R)

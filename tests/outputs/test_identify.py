@@ -35,7 +35,8 @@ def test_the_standard_errors_cover_the_truth():
         )
         assert abs(plant.y_op - 1.5 * plant.u_op) <= 5 * np.hypot(fit.errors.y_op, 1.5 * fit.errors.u_op)
     assert (np.mean(np.abs(scores) < 2, axis=0) >= 0.8).all()
-    assert (np.std(scores, axis=0) > 0.6).all()
+    # The dead time's error also allows for a third lag, which this plant does not have.
+    assert (np.std(scores, axis=0) > [0.6, 0.25]).all()
 
 
 def test_the_spectrum_is_that_of_the_load_and_the_noise():

@@ -45,14 +45,14 @@ COUNTS = {"spikes": (20, 0, 0), "one sentinel": (0, 1, 0), "an outage": (0, 201,
 def test_the_fit_of_a_spoilt_log_is_that_of_the_good_one(kind):
     fit = jd.identify(spoilt(LOG, kind))
     assert_allclose(numbers(fit.elements[0]), numbers(jd.identify(LOG).elements[0]), rtol=0.05)
-    assert fit.bad_readings == COUNTS[kind] if kind in COUNTS else 250 < fit.bad_readings.stuck <= 300
+    assert fit.bad_readings[:3] == COUNTS[kind] if kind in COUNTS else 250 < fit.bad_readings.stuck <= 300
     assert f"left out: {sum(fit.bad_readings)} " in str(fit)
 
 
 @pytest.mark.parametrize("kind", COUNTS)
 def test_the_state_route_leaves_them_out_too(kind):
     design = jd.learn(spoilt(noisy(cutting(), 0.01), kind), 1.3, *CUTTING[1:3])
-    assert (design.report.route, design.report.bad_readings) == ("state", COUNTS[kind])
+    assert (design.report.route, design.report.bad_readings[:3]) == ("state", COUNTS[kind])
     assert kick(design) < 1e-4 and "bad readings" in str(design.report)
 
 
@@ -60,7 +60,7 @@ def test_the_state_route_leaves_them_out_too(kind):
 def test_a_coarse_or_slow_sensor_is_not_at_fault(seed, resolution, interval):
     ts, ys, us = experiment(seed, samples=1200)[1]
     log = jd.Trajectory(ts, (np.round(ys / resolution) * resolution)[::interval].repeat(interval, 0), us)
-    assert not any(screened([log])[1])
+    assert not any(screened([log])[1][:3])
 
 
 def test_a_pulse_or_a_level_of_999_in_an_input_is_kept():

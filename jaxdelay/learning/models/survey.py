@@ -11,6 +11,7 @@ from jaxtyping import Array, Bool, Float
 
 from ... import checks
 from ...compiled.staging import either
+from ...data.resampling import stated_hold
 from ...results import is_traced
 from ...trajectory import Trajectory
 from ..log.cells import Cells
@@ -37,10 +38,8 @@ class Survey(NamedTuple):
 
 def allowed_structures(runs: list[Trajectory], record: Record, delayed_input: bool | None) -> Any:
     """The structures that agree with what the user said of the input."""
-    said = {run.hold for run in runs} - {None}
-    allowed = (
-        said.pop() == HELD if len(said) == 1 else HELD | ~checks.namespace(record.steps).asarray(record.steps)
-    )
+    said, steps = stated_hold(runs), checks.namespace(record.steps).asarray(record.steps)
+    allowed = HELD | ~steps if said is None else said == HELD
     if delayed_input is False or not record.m:
         allowed = allowed & ~STRUCTURES[:, NOW + 1 :, 1].any(1)
     return allowed

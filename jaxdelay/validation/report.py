@@ -49,14 +49,14 @@ class OutputsReport(Report):
         plant = jax.device_get(self.fit.plant)
         if self.draws is None or plant.evidence is None:
             return np.nan, np.nan
-        price, chance = float(self.caution.cost), self._bootstrap(plant, self.draws)
+        price = worst = float(self.caution.cost)
         if self.fit.disturbed and self.controller.observer is not None:
-            # A design also assumes loads of its own. And at even odds the log hides a drift.
+            # A design also assumes loads of its own, and at worst the log hides a drift.
             rate = 1 / float(plant.evidence.duration)
             price = np.fmax(price, self._regret(plant))
-            drifting = self._regret(with_drift(plant, 2 * np.pi * DRIFT_CYCLES * rate, rate))
-            chance += np.fmax((1 + drifting) / (1 + price) - 1, 0) / 2
-        return price + (1 + price) * chance, price + (1 + price) * UPPER_BOUND * chance
+            worst = np.fmax(price, self._regret(with_drift(plant, 2 * np.pi * DRIFT_CYCLES * rate, rate)))
+        chance = self._bootstrap(plant, self.draws)
+        return price + (1 + price) * chance, worst + (1 + worst) * UPPER_BOUND * chance
 
     def _regret(self, plant: DelaySystem) -> float:
         """J/J* - 1 under this plant's own disturbances."""

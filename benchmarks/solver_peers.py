@@ -1,7 +1,7 @@
 """The benchmark problems for `solve`, and the same problems in other Python solvers.
 
 Each solver is a function that compiles a problem and returns `run`, where `run(*setting)` gives the outputs.
-The peers come with the optional dependency group `peers`, which needs Python 3.12 and a C compiler.
+The peers come with the optional dependency group `peers`, which needs a C compiler.
 """
 
 import contextlib

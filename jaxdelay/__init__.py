@@ -14,7 +14,7 @@ if "JAX_ENABLE_X64" not in os.environ:
     else:
         os.environ["JAX_ENABLE_X64"] = "1"
 
-# From JAX 0.12, importing this makes `jit` forget its programs. Left to the first call of `solve` or `learn`,
+# Importing this makes `jit` forget its programs. Left to the first call of `solve` or `learn`,
 # that would compile the caller twice. `results` does the same for those who import JAX later.
 if "jax" in sys.modules:
     importlib.import_module("jax.extend")

@@ -232,7 +232,7 @@ class Finding(Result):
     level: Float[Array, "*batch"]
 
     @classmethod
-    def first(cls, *outcomes: Outcome) -> "Finding":  # type: ignore[override]
+    def first(cls, *outcomes: Outcome) -> Finding:  # type: ignore[override]
         """The first failure, or success."""
         xp = checks.namespace(outcomes)
         table = xp.array([[xp.asarray(part, float) for part in one] for one in (*outcomes, Outcome(True, 0))])
@@ -243,7 +243,7 @@ class Finding(Result):
     def outcome(self) -> Outcome:
         return Outcome(~self.ok, self.code, self.test, self.value, self.level)  # type: ignore[arg-type]
 
-    def then(self, *outcomes: Outcome) -> "Finding":
+    def then(self, *outcomes: Outcome) -> Finding:
         """This failure, or else the first of those."""
         return Finding.first(self.outcome, *outcomes)
 

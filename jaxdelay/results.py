@@ -1,7 +1,7 @@
 """How a computation reports failure, inside and outside JAX transformations."""
 
 import enum
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 import equinox as eqx
 import jax
@@ -9,8 +9,6 @@ import jax.extend  # for the reason in __init__.py
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Int
-
-T = TypeVar("T")
 
 
 class JaxdelayError(ValueError):
@@ -41,7 +39,7 @@ class Result(eqx.Module):
     statuses: type[Status] = eqx.field(static=True)
 
     @classmethod
-    def first(cls, *failures: tuple[Bool[ArrayLike, ""], Status]) -> "Result":
+    def first(cls, *failures: tuple[Bool[ArrayLike, ""], Status]) -> Result:
         """The first status whose condition holds, or success."""
         code = jnp.zeros((), jnp.int32)
         for failed, status in reversed(failures):
@@ -66,7 +64,7 @@ class Result(eqx.Module):
         texts = {int(status): getattr(status, attribute) for status in self.statuses}
         return np.vectorize(texts.get, otypes=[object])(np.asarray(self.code))[()]
 
-    def raise_if_failed(self, value: T) -> T:
+    def raise_if_failed[T](self, value: T) -> T:
         """Return `value`, or raise. Under a transformation the check runs when `value` is computed."""
         if is_traced(self.code):
             messages = [status.message for status in sorted(self.statuses)]

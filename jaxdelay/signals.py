@@ -44,12 +44,12 @@ class Signal(eqx.Module):
         """The times at which the signal (if held) or its slope may jump."""
         return self.ts
 
-    def padded(self) -> "Signal":
+    def padded(self) -> Signal:
         """The same concrete signal, with samples at infinity up to a standard length."""
         ts, values = np.asarray(self.ts), np.asarray(self.values)
         return jax.tree.unflatten(jax.tree.structure(self), [padded(ts, np.inf), padded(values, values[-1])])
 
-    def segment(self, t: Float[Array, "*times"]) -> "Segment":
+    def segment(self, t: Float[Array, "*times"]) -> Segment:
         """The samples on either side of `t`."""
         xp = checks.namespace(self, t)
         ts, values = xp.asarray(self.ts), xp.asarray(self.values)

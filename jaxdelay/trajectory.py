@@ -63,7 +63,7 @@ class Trajectory(eqx.Module):
         """The outputs of a simulated plant that has a C, and otherwise `xs`."""
         return self.xs if self.outputs is None else self.outputs
 
-    def filled(self, **arrays: Any) -> "Trajectory":
+    def filled(self, **arrays: Any) -> Trajectory:
         """With these arrays in place, unchecked."""
         return eqx.tree_at(
             lambda data: [getattr(data, name) for name in arrays],

@@ -102,7 +102,7 @@ class Slopes(NamedTuple):
     second: Scalar
 
     @classmethod
-    def of(cls, matrix: Callable[[Scalar], Matrix], s: Scalar) -> "Slopes":
+    def of(cls, matrix: Callable[[Scalar], Matrix], s: Scalar) -> Slopes:
         (value, slope), (_, bend) = derivative(lambda s: derivative(matrix, s), s)
         inverse = invert(value)
         ratio = product(inverse, slope)

@@ -14,8 +14,6 @@ _LONG = 2**14
 
 def take(array: Array, index: Int[Array, "..."]) -> Array:
     """Rows of `array`, with no check of the index."""
-    if jax.__version_info__ < (0, 12):
-        return gather(array, index)
     shape = index.shape + array.shape[1:]
     return _apart(array, index, lambda: gather(array, index), lambda: jnp.zeros(shape, array.dtype))
 
@@ -36,8 +34,8 @@ def put(array: Array, index: Int[Array, ""], rows: Array) -> Array:
 def _apart(array: Array, index: Array, access: Callable[[], Array], never: Callable[[], Array]) -> Array:
     """On a CPU, `access()` in a branch of its own, which is always taken.
 
-    XLA may otherwise fuse a write into a later read, which costs a copy of the array at every step. And from
-    JAX 0.12 it takes two accesses to long arrays in one loop for work worth two threads, and then runs the
+    XLA may otherwise fuse a write into a later read, which costs a copy of the array at every step. And it
+    takes two accesses to long arrays in one loop for work worth two threads, and then runs the
     loop one operation at a time, thirty times more slowly.
     """
     if array.nbytes < _LONG or jax.default_backend() != "cpu":

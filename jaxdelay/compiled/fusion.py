@@ -1,8 +1,7 @@
 """Compiling a whole loop into one function.
 
-Before JAX 0.12, XLA's CPU runtime dispatches each operation in a loop separately, which costs a small
-equation forty times its arithmetic; 0.12 still does so around the loop. The hint that prevents this is
-experimental, so it is kept to this file and to the versions that it was tested on.
+XLA's CPU runtime dispatches each operation around a loop separately, which a small equation feels. The hint
+that prevents this is experimental, so it is kept to this file and to the versions that it was tested on.
 """
 
 import math

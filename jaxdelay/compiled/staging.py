@@ -5,7 +5,7 @@ A plain call makes its decisions on the host, and so compiles and runs only what
 
 import contextlib
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import equinox.internal as eqxi
 import jax
@@ -13,15 +13,13 @@ import jax.numpy as jnp
 
 from ..results import is_traced
 
-T = TypeVar("T")
-
 
 def eagerly(*inputs: Any) -> contextlib.AbstractContextManager:
     """A context in which work on these inputs is done at once if they are concrete, even inside a trace."""
     return contextlib.nullcontext() if is_traced(*inputs) else jax.core.eval_context()
 
 
-def either(rare: Any, special: Callable[[], T], usual: Callable[[], T]) -> T:
+def either[T](rare: Any, special: Callable[[], T], usual: Callable[[], T]) -> T:
     """`special()` where `rare` holds, else `usual()`. A batch runs `special` only if a member needs it."""
     if not is_traced(rare):
         return special() if rare else usual()

@@ -61,13 +61,13 @@ class Samples(NamedTuple):
         """Of the longest run."""
         return self.step * max(run.y.shape[1] for run in self.runs)
 
-    def output(self, i: int) -> "Samples":
+    def output(self, i: int) -> Samples:
         """With only this output."""
         kept = np.r_[i, self.p : len(self.mean)]
         runs = [Run(run.y[i : i + 1], run.u) for run in self.runs]
         return self._replace(runs=runs, mean=self.mean[kept], scale=self.scale[kept])
 
-    def liveliest(self, most: int) -> "Samples":
+    def liveliest(self, most: int) -> Samples:
         """At most this many samples, from where the inputs change most."""
         if self.size <= most:
             return self

@@ -24,7 +24,7 @@ class Column(NamedTuple):
     words: Bool[np.ndarray, " rows"]
 
     @classmethod
-    def of(cls, cells: pd.Series, values: Float[np.ndarray, " rows"]) -> "Column":
+    def of(cls, cells: pd.Series, values: Float[np.ndarray, " rows"]) -> Column:
         words = np.isnan(values)
         words[words] = [not is_blank(cell) for cell in cells[words].tolist()]
         return cls(values, words)

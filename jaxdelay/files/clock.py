@@ -140,7 +140,7 @@ def _stamped(table: Table, column: int, first: Any, unit: float | None) -> Float
         dates = next((other for other in dated if _count(other) >= _count(cells)), None)
         if dates is None:
             return _clock_times(table, column, text(first), unit)
-        cells = pd.Series(list(map(_joined, dates.tolist(), cells.tolist())), dtype=object)
+        cells = pd.Series(list(map(_joined, dates.tolist(), cells.tolist(), strict=True)), dtype=object)
     readings = stamps.readings(cells, _first(cells))
     # In the wrong order of day and month, a log jumps by a month at midnight.
     steps = np.abs(np.diff(readings[:, np.isfinite(readings[0])]))

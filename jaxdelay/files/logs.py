@@ -108,7 +108,7 @@ def _tables(
             from .delimited import read_text
 
             yield read_text(path, separator, encoding)
-    except (JaxdelayError, ImportError):
+    except JaxdelayError, ImportError:
         raise
     except pd.errors.ParserError as error:
         raise JaxdelayError(

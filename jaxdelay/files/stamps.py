@@ -79,5 +79,5 @@ def _midnights(stamp: str) -> list[float]:
     )
     try:
         return [parse(stamp, dayfirst=day, yearfirst=year).timestamp() for day, year in orders]
-    except (ValueError, OverflowError):
+    except ValueError, OverflowError:
         return [math.nan] * len(ORDERS)

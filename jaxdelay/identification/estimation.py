@@ -108,7 +108,7 @@ def regularised(information: Float[np.ndarray, "free free"]) -> Float[np.ndarray
 def likelihood_of(model: Model, log: Samples, space: StateSpace | None = None) -> Likelihood | None:
     try:
         return Likelihood(model, log, space)
-    except (np.linalg.LinAlgError, FloatingPointError, OverflowError):
+    except np.linalg.LinAlgError, FloatingPointError, OverflowError:
         return None
 
 

@@ -151,7 +151,7 @@ class Model:
         changes: dict[Parameter, float] | None = None,
         without: Iterable[Parameter] = (),
         **fields: object,
-    ) -> "Model":
+    ) -> Model:
         """With these changes, less whatever they leave without an effect."""
         gone = set(without)
         values = {key: value for key, value in self.values.items() if key not in gone} | (changes or {})

@@ -53,7 +53,7 @@ class Regressions:
         self.nuisance = self.mask[None]
         self.chains: dict[tuple[int, float], list[np.ndarray]] = {}
 
-    def with_sinusoid(self, omega: float) -> "Regressions":
+    def with_sinusoid(self, omega: float) -> Regressions:
         """Regressions that allow for a sinusoid of this frequency in the outputs."""
         other, phase = copy.copy(self), omega * self.log.step * np.arange(len(self.mask))
         other.nuisance = np.vstack([self.mask, np.cos(phase), np.sin(phase)])

@@ -82,7 +82,7 @@ class Projected(NamedTuple):
     kept: Bool[Array, " r"]
 
     @classmethod
-    def of(cls, gram: Square, kept: Bool[Array, " r"]) -> "Projected":
+    def of(cls, gram: Square, kept: Bool[Array, " r"]) -> Projected:
         """From the Gram matrix of the rows."""
         q = len(used := used_columns(kept, 0))
         values = solve(masked(gram[:q, :q], used, 1e-12 * jnp.diag(gram)[:q].max()), gram[:q, q:])

@@ -43,7 +43,7 @@ class BoxIntegrals(eqx.Module):
     names: tuple[Any, Any] = eqx.field(static=True)
 
     @classmethod
-    def of(cls, runs: list[Trajectory], layout: Layout, width: Any, method: str, rule: str) -> "BoxIntegrals":
+    def of(cls, runs: list[Trajectory], layout: Layout, width: Any, method: str, rule: str) -> BoxIntegrals:
         """The windows lie end to end from the sample at tau. Their width is rounded to whole samples."""
         ends = layout.lifting.x_basis.ends
         if is_traced([run.ts for run in runs], ends, width):
@@ -58,7 +58,7 @@ class BoxIntegrals(eqx.Module):
         empty = jnp.zeros((0, r * (r + 1 + layout.lifting.m)))
         return cls(empty, layout, dt, round(width / dt), method, rule, names).extended(runs)
 
-    def extended(self, data: Trajectory | list[Trajectory]) -> "BoxIntegrals":
+    def extended(self, data: Trajectory | list[Trajectory]) -> BoxIntegrals:
         """With the windows of further runs, taken at the same interval."""
         runs, lifting = as_runs(data), self.layout.lifting
         stretches, dt, _ = even_stretches(runs, lifting.x_basis.ends[-1])
@@ -75,7 +75,7 @@ class BoxIntegrals(eqx.Module):
         parts = [self._windows(one, bool(stated_hold(runs))) for one in stretches]
         return dataclasses.replace(self, every=checks.namespace(self, parts).vstack([self.every, *parts]))
 
-    def resized(self, size: Any) -> "BoxIntegrals":
+    def resized(self, size: Any) -> BoxIntegrals:
         """With only the first `size` Legendre functions of each piece in use. `size` may be traced."""
         return dataclasses.replace(self, layout=self.layout._replace(size=size))
 

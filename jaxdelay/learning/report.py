@@ -70,7 +70,7 @@ class LearnReport(Report):
         return "state"
 
     @classmethod
-    def of(cls, problem: Problem, solved: Solution, plant: DelaySystem) -> "LearnReport":
+    def of(cls, problem: Problem, solved: Solution, plant: DelaySystem) -> LearnReport:
         summary = jax.lax.stop_gradient(problem.summary)
         layout, found, units = summary.layout, summary.found, summary.record.units
         size = jnp.maximum(*layout.sizes()) if layout.mixing is None else len(layout.mixing)

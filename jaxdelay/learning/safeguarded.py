@@ -90,7 +90,7 @@ class Integrals(eqx.Module):
         """Whether the log can be learned from. `policy_iteration` passes a refusal on."""
         return _result(self.summary)
 
-    def resized(self, size: Any) -> "Integrals":
+    def resized(self, size: Any) -> Integrals:
         """With only the first `size` Legendre functions of each piece in use. `size` may be traced."""
         summary = self.summary._replace(
             layout=self.layout._replace(size=size),
@@ -98,7 +98,7 @@ class Integrals(eqx.Module):
         )
         return dataclasses.replace(self, summary=_with_products(summary, self.filtered))
 
-    def extended(self, data: Trajectory | list[Trajectory]) -> "Integrals":
+    def extended(self, data: Trajectory | list[Trajectory]) -> Integrals:
         """With further runs. The filter and the excited directions are chosen again, for all of them."""
         return safeguarded(as_runs([*self.runs, *as_runs(data)]), *self.arguments, self.options)
 

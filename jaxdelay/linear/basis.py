@@ -62,7 +62,7 @@ class Legendre:
 
     @classmethod
     @functools.cache
-    def empty(cls) -> "Legendre":
+    def empty(cls) -> Legendre:
         return cls(np.ones(1), 0)
 
     @property
@@ -118,11 +118,11 @@ class Kernel(eqx.Module):
 
     @classmethod
     @functools.cache
-    def zero(cls, rows: int, columns: int) -> "Kernel":
+    def zero(cls, rows: int, columns: int) -> Kernel:
         return cls(Legendre.empty(), np.zeros((0, rows, columns)))
 
     @classmethod
-    def of(cls, function: Callable[[Any], Any], ends: Any, size: int | None = None) -> "Kernel":
+    def of(cls, function: Callable[[Any], Any], ends: Any, size: int | None = None) -> Kernel:
         """The Legendre series of a matrix function on -max(ends) <= θ <= 0, whose jumps are at -ends.
 
         Without a `size` it keeps as many terms on each piece as give ten digits.

@@ -64,7 +64,7 @@ class Report(eqx.Module):
     def __repr__(self) -> str:
         try:
             rows = self.rows()
-        except (TypeError, ValueError):
+        except TypeError, ValueError:
             # Traced or batched numbers cannot be put into sentences.
             rows = [(field.name, str(getattr(self, field.name))) for field in dataclasses.fields(self)]
         width = max(len(label) for label, _ in rows)

@@ -45,7 +45,7 @@ def redesign(
     try:
         with np.errstate(over="raise", invalid="raise"):
             return _redesign(controller, dt, effort, caution)
-    except (np.linalg.LinAlgError, FloatingPointError):
+    except np.linalg.LinAlgError, FloatingPointError:
         raise JaxdelayError(
             f"No controller that runs every {dt:g} stabilises this plant: between two ticks a mode grows too "
             "much, or goes unseen. Sample faster."

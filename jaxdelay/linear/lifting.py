@@ -75,7 +75,7 @@ class Lifting:
         z = jnp.kron(jnp.append(1.0, self.x_basis.integrals)[:, None], np.eye(self.n))
         return jnp.pad(z, ((0, self.dimension - len(z)), (0, 0)))
 
-    def resized(self, size: int) -> "Lifting":
+    def resized(self, size: int) -> Lifting:
         """The same pieces, with `size` functions on each."""
         x_basis, u_basis = (Legendre(b.ends, size) if b.size else b for b in (self.x_basis, self.u_basis))
         return Lifting(x_basis, u_basis, self.n, self.m, self.integral, self.unread)

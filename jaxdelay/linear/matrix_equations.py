@@ -29,7 +29,7 @@ _MOST_PASSES = 6
 def one_at_a_time(function: Callable[..., Any]) -> Callable[..., Any]:
     """`function`, which `vmap` loops over on a CPU.
 
-    There LAPACK gains nothing from a batch, and two batched calls at once can deadlock jaxlib 0.10.
+    There LAPACK gains nothing from a batch.
     `function` must hold no NumPy arrays, which JAX cannot batch as constants of a custom rule.
     """
     looped = jax.custom_batching.sequential_vmap(function)

@@ -33,7 +33,7 @@ class LiftedModel(NamedTuple):
     frame: Frame | None = None
 
     @classmethod
-    def of(cls, plant: DelaySystem, lifting: Lifting, frame: Frame | None = None) -> "LiftedModel":
+    def of(cls, plant: DelaySystem, lifting: Lifting, frame: Frame | None = None) -> LiftedModel:
         F, G = lift(plant, lifting)
         if lifting.unread:
             F, G = F[lifting.live][:, lifting.live], G[lifting.live]

@@ -152,7 +152,7 @@ class DelaySystem(eqx.Module):
         """The outputs at the operating point."""
         return self.x_op if self.C is None else (self.C * self.x_op[..., None, :]).sum(-1)
 
-    def replaced(self, **changes: Any) -> "DelaySystem":
+    def replaced(self, **changes: Any) -> DelaySystem:
         """The plant with some of its arguments changed. With other dynamics it no longer has its evidence."""
         given = {name: getattr(self, name) for name in ARGUMENTS}
         given["evidence"] = (

@@ -34,7 +34,7 @@ class Wiring(NamedTuple):
     shift: Float[Array, " columns+m"]
 
     @classmethod
-    def of(cls, plant: DelaySystem, law: Controller) -> "Wiring":
+    def of(cls, plant: DelaySystem, law: Controller) -> Wiring:
         xp, C, read = checks.namespace(plant, law), sensors(law, plant), count_loads(law)
         observer = law.observer and law.observer.system
         sizes = [plant.n, observer.n if observer else 0, len(law.integral), max(plant.loads, read), plant.m]

@@ -50,11 +50,11 @@ class Regression(NamedTuple):
     survey: Survey
 
     @classmethod
-    def of_fit(cls, fit: Fit, survey: Survey) -> "Regression":
+    def of_fit(cls, fit: Fit, survey: Survey) -> Regression:
         return cls(int(fit.result.code), lambda: jax.device_get(fit.plant), survey)
 
     @classmethod
-    def of_integrals(cls, built: Integrals) -> "Regression":
+    def of_integrals(cls, built: Integrals) -> Regression:
         def plant() -> DelaySystem:
             model, units = jax.device_get((built.summary.found.model, built.summary.record.units))
             point = np.asarray(_operating_point(model, units, None)[0])

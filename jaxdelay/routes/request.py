@@ -32,7 +32,7 @@ class Request(NamedTuple):
         delayed_input: bool | None,
         setpoint: Any,
         open_loop: bool | None,
-    ) -> "Request":
+    ) -> Request:
         """For a log with p measured columns."""
         if tau is not None and max_tau is not None:
             raise JaxdelayError("Give tau if the delay is known, or max_tau to look for it, but not both.")
@@ -55,7 +55,7 @@ class Log(NamedTuple):
     resolution: Any  # of each sensor that is coarse, and else zero
 
     @classmethod
-    def of(cls, runs: list[Trajectory]) -> tuple["Log", Any]:
+    def of(cls, runs: list[Trajectory]) -> tuple[Log, Any]:
         """The log, and whether traced time stamps were uneven."""
         stretches, dt, uneven = even_stretches([loads_as_inputs(run) for run in runs], 0.0)
         loads = stretches[0].us.shape[1] - runs[0].us.shape[1]

@@ -49,7 +49,7 @@ class Sweep(NamedTuple):
     marks: Float[Array, " marks"]
     owed: Owed
 
-    def flush(self) -> "Sweep":
+    def flush(self) -> Sweep:
         ring = _deposit_each(self.ring, *self.owed[:2])
         return self._replace(ring=ring, marks=_deposit(self.marks, *self.owed[2:]))
 
@@ -105,7 +105,7 @@ def _reverse_step(varied: Problem, fixed: Problem, tape: Tape, sweep: Sweep) -> 
     d_after = sweep.t + take(sweep.marks, added), sweep.x, sweep.ring.take(sweep.number)
     d_equation, d_segments, d_t, d_x, d_mark, d_read = vjp(d_after)
     d_equation = jax.tree.map(jnp.add, sweep.equation, d_equation)
-    d_samples = list(map(_deposit_each, sweep.samples, stretch.rows, d_segments))
+    d_samples = list(map(_deposit_each, sweep.samples, stretch.rows, d_segments, strict=True))
     owed = Owed(read, d_read, crossing.mark, d_mark)
     return Sweep(sweep.number - 1, d_equation, d_samples, d_t, d_x, sweep.ring, sweep.marks, owed)
 

@@ -30,7 +30,7 @@ class Rough(NamedTuple):
     orders: Int[Array, " marks"]
 
     @classmethod
-    def of(cls, signal: Signal) -> "Rough":
+    def of(cls, signal: Signal) -> Rough:
         """A signal that is not held jumps only where it has two samples at one time."""
         jumps = signal.hold | (jnp.diff(signal.ts, append=jnp.inf) == 0)
         return cls(signal.ts, (~jumps).astype(jnp.int32))
@@ -67,7 +67,7 @@ class Marks(eqx.Module):
     @classmethod
     def start(
         cls, lists: Sequence[Rough], lookups: Sequence[Float[Array, " count"]], highest_order: int
-    ) -> "Marks":
+    ) -> Marks:
         """The marks at the initial time, which ends the last list, given the lookups on each list."""
         sources = sum(len(rough.times) for rough in lists) - 1
         # A delay that varies can sweep over a mark more than once.
@@ -96,7 +96,7 @@ class Marks(eqx.Module):
         """The number of lookups that come before those of the delays."""
         return self.firsts.index(self.firsts[-1])
 
-    def flush(self) -> "Marks":
+    def flush(self) -> Marks:
         time, order = self.newest
         return replace(
             self, times=put(self.times, self.last, time), orders=put(self.orders, self.last, order)
@@ -120,7 +120,7 @@ class Marks(eqx.Module):
         moves = jnp.where(crosses, jnp.where(forward, 1, -1), 0).astype(jnp.int8)
         return Crossing(moves, lookup, take(ahead, lookup), order)
 
-    def cross(self, crossing: Crossing, t: Float[Array, ""], resolution: Array) -> "Marks":
+    def cross(self, crossing: Crossing, t: Float[Array, ""], resolution: Array) -> Marks:
         """Move the lookups past their marks, and mark `t` in turn."""
         (time, before), order = self.newest, crossing.order + 1
         merges = t - time <= resolution

@@ -32,7 +32,7 @@ class Limits(NamedTuple):
     width: int
 
     @classmethod
-    def of(cls, equation: Equation, max_steps: int | None, window: int | None, dense: bool) -> "Limits":
+    def of(cls, equation: Equation, max_steps: int | None, window: int | None, dense: bool) -> Limits:
         """The options of `solve`, with defaults that suit the size of the equation."""
         width, stops = 2 + (DEGREE + 1) * equation.x0.size, STEPS_PER_MARK * equation.given_marks
         if is_traced(equation):

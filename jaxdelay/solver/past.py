@@ -30,11 +30,11 @@ class Pieces(NamedTuple):
             mean = coefficient + theta * mean
         return x + elapsed * mean
 
-    def copies(self, count: int) -> "Pieces":
+    def copies(self, count: int) -> Pieces:
         """The pieces for the first `count` copies of the state."""
         return Pieces(self.span, self.polynomial[..., :count, :])
 
-    def take(self, index: Int[Array, "*index"]) -> "Pieces":
+    def take(self, index: Int[Array, "*index"]) -> Pieces:
         """The pieces with these numbers, from a ring whose size is a power of two."""
         slot = index & (len(self.span) - 1)
         return Pieces(take(self.span, slot), take(self.polynomial, slot))
@@ -52,16 +52,16 @@ class Past(NamedTuple):
     total: Int[Array, ""]
 
     @classmethod
-    def start(cls, t: Float[Array, ""], x: Float[Array, "copies n"], size: int) -> "Past":
+    def start(cls, t: Float[Array, ""], x: Float[Array, "copies n"], size: int) -> Past:
         """A past whose only piece is the point (t, x)."""
         point = Pieces(jnp.stack([t, t]), jnp.stack([x] + [jnp.zeros_like(x)] * DEGREE))
         return cls(Pieces(*(jnp.zeros((size, *y.shape), y.dtype) for y in point)), point, jnp.int32(1))
 
-    def append(self, piece: Pieces, keep: Bool[Array, ""]) -> "Past":
+    def append(self, piece: Pieces, keep: Bool[Array, ""]) -> Past:
         latest = jax.tree.map(lambda new, old: jnp.where(keep, new, old), piece, self.latest)
         return Past(self.ring, latest, self.total + keep)
 
-    def flush(self) -> "Past":
+    def flush(self) -> Past:
         slot = (self.total - 1) & (len(self.ring.span) - 1)
         return self._replace(ring=jax.tree.map(lambda ring, y: put(ring, slot, y), self.ring, self.latest))
 

@@ -63,7 +63,7 @@ class Equation:
         lists = [declared] * self.has_jumps + [*map(Rough.of, self.signals), self.beginnings]
         return Marks.start(lists, self.lookups(self.t0, self.x0), self.highest_order)
 
-    def padded(self) -> "Equation":
+    def padded(self) -> Equation:
         """The same equation with lists of standard lengths. Its arrays must be concrete."""
         if self.given_marks == 1:
             return self
@@ -72,7 +72,7 @@ class Equation:
             (self.signals, self.history),
             is_leaf=lambda leaf: isinstance(leaf, Signal),
         )
-        beginnings = Rough(*map(_padded_in_front, self.beginnings, (-np.inf, 0)))
+        beginnings = Rough(*map(_padded_in_front, self.beginnings, (-np.inf, 0), strict=True))
         jumps = padded(self.jumps, np.inf)
         return replace(self, signals=signals, history=history, jumps=jumps, beginnings=beginnings)
 

@@ -59,7 +59,7 @@ class State(NamedTuple):
     status: Int[Array, ""]
     log: Entry | None
 
-    def flush(self) -> "State":
+    def flush(self) -> State:
         return self._replace(past=self.past.flush(), marks=self.marks.flush())
 
 

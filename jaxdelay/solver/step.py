@@ -43,7 +43,7 @@ class Stretch(NamedTuple):
     resolution: Float[Array, ""]
 
     @classmethod
-    def between(cls, equation: Equation, marks: Marks, resolution: Array) -> "Stretch":
+    def between(cls, equation: Equation, marks: Marks, resolution: Array) -> Stretch:
         sizes = int(equation.has_jumps), *equation.read_counts
         _, *passed, _ = jnp.split(marks.passed - np.array(marks.firsts, np.int32) + 1, np.cumsum(sizes))
         rows = [signal.rows(count) for signal, count in zip(equation.signals, passed, strict=True)]

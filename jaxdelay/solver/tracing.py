@@ -42,7 +42,7 @@ def pose(numbers: Any, static: Static) -> Equation:
         reader = _Reader(slope, example)
     signals = trace(static, lambda t: [signal for signal, _ in reader.calls(t)], t0)(t0)
     reads = trace(static, lambda t: [at for _, at in reader.calls(t)], t0)
-    rhs = trace(static, reader, *example, list(map(Signal.segment, signals, reads(t0))))
+    rhs = trace(static, reader, *example, list(map(Signal.segment, signals, reads(t0), strict=True)))
     static.traced()
 
     # Any signal that is read in another way is taken to be read at t, by `f` or in the history.

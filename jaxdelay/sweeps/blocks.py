@@ -24,8 +24,6 @@ HOST_BYTES, DEVICE_SHARE = 2**30, 0.5
 LAPACK = re.compile(
     "cholesky|eigh?|geq..|hessenberg|householder_product|lu|ormqr|qr|schur|svd|tri(angular|diag).*"
 )
-# jaxlib splits a batch from 200,000 operations on, and a factorisation takes up to 25 n³ of them.
-UNSPLIT_WORK = 8000
 
 
 def default_block(jaxpr: Any, cells: int) -> int:
@@ -41,25 +39,13 @@ def default_block(jaxpr: Any, cells: int) -> int:
     return power_of_two(min(DEVICE_BLOCK, DEVICE_ARRAY_BYTES // largest))
 
 
-def capacity(jaxpr: Any) -> tuple[int, int]:
+def capacity() -> tuple[int, int]:
     """The bytes that running blocks may take on a device, and the most calls that may run together."""
     devices = jax.local_devices()
     if _on_cpu():
-        return HOST_BYTES, 1 if may_deadlock(jaxpr, 1) else max(cores() // len(devices), 1)
+        return HOST_BYTES, max(cores() // len(devices), 1)
     # A second call is queued while the first one's output travels to the host.
     return int(DEVICE_SHARE * devices[0].memory_stats()["bytes_limit"]), 2
-
-
-def may_deadlock(jaxpr: Any, lanes: int) -> bool:
-    """Whether `vmap` over this many cells would hand a batch of matrices to XLA's threads.
-
-    Before JAX 0.12, the thread that splits such a batch waits for the others. When as many batches are in
-    progress as there are threads, they all wait for ever.
-    """
-    if not _on_cpu() or jax.__version_info__ >= (0, 12):
-        return False
-    batches = ((lanes * math.prod(shape[:-2]), max(shape[-2:])) for shape in _survey(jaxpr)[1])
-    return any(batch > 1 and batch * size**3 > UNSPLIT_WORK for batch, size in batches)
 
 
 def one_blas_thread(jaxpr: Any) -> Any:
@@ -86,11 +72,8 @@ def _on_cpu() -> bool:
 
 
 @functools.lru_cache(maxsize=128)
-def _survey(jaxpr: Any) -> tuple[int, set[tuple[int, ...]]]:
-    """The size of the largest array, and the shapes that LAPACK gets. A large program is slow to walk."""
+def _survey(jaxpr: Any) -> tuple[int, bool]:
+    """The size of the largest array, and whether LAPACK is called. A large program is slow to walk."""
     steps = list(operations(jaxpr))
     sizes = [math.prod(getattr(var.aval, "shape", ())) for step in steps for var in step.outvars]
-    factorised = {
-        var.aval.shape for step in steps if LAPACK.fullmatch(step.primitive.name) for var in step.invars
-    }
-    return max([1, *sizes]), factorised
+    return max([1, *sizes]), any(LAPACK.fullmatch(step.primitive.name) for step in steps)

@@ -13,7 +13,7 @@ from jax.extend.core import Literal, jaxpr_as_fun
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from ..results import JaxdelayError
-from .blocks import capacity, default_block, may_deadlock, power_of_two
+from .blocks import capacity, default_block, power_of_two
 
 MAX_WORKING_BYTES = 2**36
 
@@ -46,14 +46,14 @@ class Program:
         """A hash of the computation and its constants, whatever the blocks and the devices."""
         lowered = jax.jit(jaxpr_as_fun(self.jaxpr)).lower(*self.shared, *self.arguments)
         digest = hashlib.sha256(lowered.as_text().encode())
-        # From JAX 0.12 on, the text holds only the shapes of large constants.
+        # The text holds only the shapes of large constants.
         for constant in _constants(self.jaxpr):
             digest.update(np.asarray(_numbers(constant)).tobytes())
         return digest.digest()
 
     def plan(self, cells: int, block_size: int | None) -> tuple[int, int, Callable[..., Any]]:
         """The cells per block, how many calls may run together, and the compiled call."""
-        budget, calls = capacity(self.jaxpr.jaxpr)
+        budget, calls = capacity()
         block = min(block_size or default_block(self.jaxpr.jaxpr, cells), cells)
         while True:
             compiled, needed = self._compile(block)
@@ -77,8 +77,6 @@ class Program:
             if block == 1:
                 # Without vmap a `cond` runs one branch, and a `while_loop` writes its buffers in place.
                 return [leaf[None] for leaf in cell(*(argument[0] for argument in arguments))]
-            if may_deadlock(self.jaxpr.jaxpr, block):
-                return jax.lax.map(lambda row: cell(*row), arguments)
             return jax.vmap(cell)(*arguments)
 
         devices = jax.local_device_count()

@@ -32,7 +32,7 @@ class SweepResult:
     message: Shaped[np.ndarray, "*grid"]
 
     @classmethod
-    def of(cls, axes: dict[str, Any], values: Any) -> "SweepResult":
+    def of(cls, axes: dict[str, Any], values: Any) -> SweepResult:
         """The result for values that are computed already, with each cell's status read from them."""
         axes = {name: np.asarray(points) for name, points in axes.items()}
         values = jax.device_get(values)
@@ -85,7 +85,7 @@ class SweepResult:
         storage.save(path, self)
 
     @classmethod
-    def load(cls, path: str | os.PathLike) -> "SweepResult":
+    def load(cls, path: str | os.PathLike) -> SweepResult:
         """Reopen a saved sweep. Its objects come back as dicts of their arrays, and its lists as tuples."""
         axes, paths, leaves, status, message, _ = storage.read(path)
         return cls(axes, storage.nest(list(zip(paths, leaves, strict=True))), status, message)

@@ -101,7 +101,7 @@ class Fit(Report):
     bad_readings: BadReadings = eqx.field(static=True, default=BadReadings())
 
     @property
-    def report(self) -> "Fit":
+    def report(self) -> Fit:
         return self
 
     @property

@@ -34,7 +34,7 @@ class Cells(NamedTuple):
     stretch: Int[Array, " length"]  # which stretch a cell belongs to; -1 in padding
     filled: int | None  # the cell from which all is padding, unless the log is traced
 
-    def blocks(self) -> Iterator["Cells"]:
+    def blocks(self) -> Iterator[Cells]:
         """Each block's margin is the start of the next."""
         assert self.filled is not None
         for start in range(0, self.filled, _BLOCK):
@@ -43,7 +43,7 @@ class Cells(NamedTuple):
                 [ys[:, part] for ys in self.rows], self.stretch[part], min(self.filled - start, _BLOCK)
             )
 
-    def sample(self) -> "Cells":
+    def sample(self) -> Cells:
         """Evenly spread blocks of a long log, or all of a short one, for searches that make many passes."""
         length, size = len(self.stretch) - MARGIN, _SAMPLE_BLOCKS * _BLOCK
         xp, cells = jnp if self.filled is None else np, self

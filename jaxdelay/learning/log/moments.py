@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -18,8 +18,6 @@ from ..algebra import masked
 from .cells import Cells
 from .record import Record
 from .windows import Taps, Windows, over_windows
-
-T = TypeVar("T")
 
 # The bump's width over that of a box which averages noise equally well.
 _WIDTH_PER_BOX = 2.46
@@ -40,7 +38,7 @@ class Moments(NamedTuple):
     independent: Float[Array, ""]  # how many independent windows those are worth
     instruments: Float[Array, ""] | None  # how many there are
 
-    def reading(self, hold: Any, n: int) -> "Moments":
+    def reading(self, hold: Any, n: int) -> Moments:
         """The channels [x, u], with u read as held or as continuous."""
         keep = _reading(hold, n, (self.mean.shape[1] - n) // 2)
         flat = (np.arange(0, self.mean.size, self.mean.shape[1])[:, None] + keep).reshape(-1)
@@ -97,7 +95,7 @@ def gram_of(rows: Float[Array, "rows windows"]) -> Float[Array, "rows rows"]:
     return jnp.tensordot(rows, rows, (1, 1))
 
 
-def over_log(program: Callable[..., T], cells: Cells, *arguments: Any) -> T:
+def over_log[T](program: Callable[..., T], cells: Cells, *arguments: Any) -> T:
     """`program(cells, *arguments)`, which gives one or more `Sums`, added up over a concrete log's blocks."""
     if cells.filled is None or is_traced(arguments):
         return program(cells._replace(filled=None), *arguments)

@@ -49,14 +49,14 @@ class Windows:
     scale: int = dataclasses.field(default=1, metadata=records.STATIC)  # times the usual taps and stride
 
     @classmethod
-    def quiet(cls, record: Record) -> "Windows":
+    def quiet(cls, record: Record) -> Windows:
         """Windows that pass the states' bandwidth and little more, since noise grows with frequency."""
         xp = checks.namespace(record.rates, record.duration)
         width = xp.minimum(3 / (record.rates**2).mean() ** 0.5, record.duration / 10)
         return cls(record.cell, xp.minimum(xp.maximum(width, NARROWEST * record.cell), cls.limits(record)[1]))
 
     @classmethod
-    def instrumented(cls, record: Record, own_inputs: Any) -> "Windows":
+    def instrumented(cls, record: Record, own_inputs: Any) -> Windows:
         return cls(record.cell, SHORT * record.cell, 10 * record.cell, own_inputs)
 
     @staticmethod

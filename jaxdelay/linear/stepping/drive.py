@@ -35,7 +35,7 @@ class Computer:
         return max(len(self.law.x_taps), len(self.law.u_taps), 1)
 
     @classmethod
-    def running(cls, law: SampledController, sensors: Any, ts: Any) -> "Computer":
+    def running(cls, law: SampledController, sensors: Any, ts: Any) -> Computer:
         """Ticks from `ts[0]` on. Those within rounding of an output are moved onto it."""
         if is_traced(ts):
             raise JaxdelayError("A sampled controller needs concrete ts, which set the number of its ticks.")
@@ -87,7 +87,7 @@ class Drive:
             source for source in (self.history, self.u, self.disturbance, self.setpoint, self.loads) if source
         ]
 
-    def padded(self) -> "Drive":
+    def padded(self) -> Drive:
         names = "history", "u", "disturbance", "setpoint", "loads"
         sources = {name: source.padded() for name in names if (source := getattr(self, name))}
         computer = self.computer and replace(self.computer, ticks=padded(self.computer.ticks, np.inf))

@@ -42,14 +42,14 @@ class Past:
     # Reverse mode needs loops of fixed length, and reads whose transposes add in place.
     reversible: bool = field(metadata=STATIC, default=False)
 
-    def read(self, name: str, index: Int[Array, "..."]) -> tuple["Past", Array]:
+    def read(self, name: str, index: Int[Array, "..."]) -> tuple[Past, Array]:
         """The past to use from now on, and rows of one of its buffers."""
         if not self.reversible:
             return self, getattr(self, name)[index]
         buffer, rows = _read_rows(getattr(self, name), index)
         return eqx.tree_at(lambda past: getattr(past, name), self, buffer), rows
 
-    def store(self, i: Array, series: Float[Array, "terms d+m"], row: Row | None, keep: Any = True) -> "Past":
+    def store(self, i: Array, series: Float[Array, "terms d+m"], row: Row | None, keep: Any = True) -> Past:
         """Add step i if `keep`."""
         series = jnp.where(keep, series, 0.0)
         past = replace(self, series=self._add(self.series, i, series))
@@ -67,7 +67,7 @@ class Past:
         first = (block << level) - len(self.series)
         return self.mesh[first], self.mesh[first + (1 << level)]
 
-    def _grow_tree(self: Any, i: Array, series: Array, keep: Any) -> "Past":
+    def _grow_tree(self: Any, i: Array, series: Array, keep: Any) -> Past:
         """Add the leaf of step i, and the blocks that it completes."""
         (_, size, d), leaf = self.tree.shape, len(self.series) + i
         nodes, weights = gauss(size)
@@ -93,7 +93,7 @@ class Past:
 
     def moments(
         self: Any, first: Array, stop: Array, t: Array, since: Array, widths: Array
-    ) -> tuple["Past", Float[Array, "*windows size d"]]:
+    ) -> tuple[Past, Float[Array, "*windows size d"]]:
         """The integrals of y over the steps `first` to `stop - 1` against each window's Legendre functions.
 
         A window starts at `t + since` and is `widths` long.

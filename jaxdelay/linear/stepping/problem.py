@@ -56,13 +56,13 @@ class Problem:
         clock = jnp.abs(jnp.stack([source.start for source in self.drive.sources])).max()
         return 4 * np.finfo(float).eps * (clock + jnp.abs(t) + jnp.minimum(self.reach.max(), self.span))
 
-    def with_spikes(self, ts: Float[Array, " times"]) -> "Problem":
+    def with_spikes(self, ts: Float[Array, " times"]) -> Problem:
         """With jumps at those of `ts` where an input that is a user's function stands out."""
         spikes = [_spikes(source, ts) for source in self.drive.sources[1:] if source.opaque and len(ts) > 2]
         xp = checks.namespace(self, spikes)
         return replace(self, jumps=xp.sort(xp.concatenate([self.jumps, *spikes]))) if spikes else self
 
-    def padded(self) -> "Problem":
+    def padded(self) -> Problem:
         """The same concrete problem with lists of standard lengths."""
         return replace(self, drive=self.drive.padded(), jumps=padded(self.jumps, np.inf))
 

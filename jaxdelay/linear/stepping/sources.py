@@ -32,7 +32,7 @@ class Source:
         """Whether it is a user's function, which may hide jumps and pulses."""
         return isinstance(self.function, Traced)
 
-    def padded(self) -> "Source":
+    def padded(self) -> Source:
         return replace(self, function=self.function.padded()) if isinstance(self.function, Signal) else self
 
     def values(self, times: Float[Array, " times"], first: Any = 0.0) -> Float[Array, "times channels"]:

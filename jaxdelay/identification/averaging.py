@@ -15,7 +15,7 @@ import scipy.special
 from jaxtyping import Float
 
 from . import edits
-from .estimation import Budget, Estimate, Problem, estimate, likelihood_of, regularised
+from .estimation import Budget, Estimate, Problem, estimate, likelihood_of, regularised, slopes_of
 from .model import NONE, Kind, Model, Parameter
 
 # Floating-point operations for the rivals of one kind, a few tenths of a second's worth.
@@ -97,9 +97,10 @@ def _from_drift(fit: Estimate) -> Covariance:
         fit.likelihood.work < _WORK
         and keys
         and (rival := likelihood_of(dataclasses.replace(model, fixed=held), log))
+        and (slopes := slopes_of(rival))
     ):
         own = np.ix_(*[[fit.model.free.index(key) for key in rival.model.free]] * 2)
-        added[own] = _beyond(np.linalg.inv(regularised(rival.derivatives()[1])), fit.covariance[own])
+        added[own] = _beyond(np.linalg.inv(regularised(slopes[1])), fit.covariance[own])
     return added
 
 

@@ -105,11 +105,27 @@ def regularised(information: Float[np.ndarray, "free free"]) -> Float[np.ndarray
     return information + np.diag(1e-11 * information.diagonal() + 1e-9)
 
 
+def square_root(covariance: Float[np.ndarray, "free free"]) -> Float[np.ndarray, "free free"]:
+    """L with L Lᵀ equal to the positive semidefinite part, which rounding can leave short of the whole."""
+    unit = np.sqrt(abs(covariance.diagonal()))[:, None] + 1e-150
+    values, vectors = np.linalg.eigh(covariance / unit / unit.T)
+    return unit * vectors * np.sqrt(np.maximum(values, 0))
+
+
 def likelihood_of(model: Model, log: Samples, space: StateSpace | None = None) -> Likelihood | None:
     try:
         return Likelihood(model, log, space)
     except np.linalg.LinAlgError, FloatingPointError, OverflowError:
         return None
+
+
+def slopes_of(likelihood: Likelihood | None) -> tuple[np.ndarray, np.ndarray] | None:
+    """Its `derivatives`, unless they overflow, as at a predictor that is only just stable."""
+    if likelihood is None:
+        return None
+    with np.errstate(all="ignore"):
+        gradient, information = likelihood.derivatives()
+    return (gradient, information) if information.trace() < 1e100 else None
 
 
 def penalty(model: Model, problem: Problem) -> float:
@@ -157,10 +173,9 @@ def estimate(
         return None
     total, gained = problem.log.size * problem.log.p, math.inf
     for count in range(_MOST_STEPS):
-        with np.errstate(all="ignore"):
-            gradient, information = current.derivatives()
-        if not information.trace() < 1e100:
+        if (slopes := slopes_of(current)) is None:
             return None
+        gradient, information = slopes
         box = np.maximum(low - theta, -stride), np.minimum(high - theta, stride)
         step = _step(gradient, information, 0.0, *box)
         promised = -total * math.log(max(1 + step @ (2 * gradient + information @ step) / total, 1e-9))

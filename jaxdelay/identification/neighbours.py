@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from . import edits
-from .estimation import Estimate, Problem, at_a_bound, likelihood_of, regularised
+from .estimation import Estimate, Problem, at_a_bound, likelihood_of, regularised, slopes_of
 from .model import NONE, WITH_INPUT, Kind, Model, Parameter
 from .regressions import line_size
 
@@ -94,8 +94,9 @@ def stepwise(fit: Estimate, problem: Problem, add: bool = True) -> Proposals:
     model = fit.model
     absent = _absent_terms(model) if add else []
     wider = likelihood_of(_with_zeros(model, absent), problem.log) if absent else None
-    keys = model.free if wider is None else wider.model.free
-    gradient, information = (fit.gradient, fit.information) if wider is None else wider.derivatives()
+    keys, gradient, information = model.free, fit.gradient, fit.information
+    if wider and (slopes := slopes_of(wider)):
+        keys, (gradient, information) = wider.model.free, slopes
     information, theta = regularised(information), np.array([model.values.get(key, 0.0) for key in keys])
     optional = np.array(
         [key.kind <= Kind.DELAY and (key.kind != Kind.DENOMINATOR or not key.power) for key in keys]
@@ -158,7 +159,7 @@ def with_dropped_terms(fit: Estimate, undelayed: tuple[int, ...]) -> Estimate:
     absent += [Parameter(Kind.DELAY, signal=first + key.signal) for key in prompt]
     model = _with_zeros(dataclasses.replace(model, values=values), absent)
     wide = likelihood_of(model, fit.likelihood.log) if absent else None
-    return Estimate(wide, *wide.derivatives(), fit.criterion) if wide else fit
+    return Estimate(wide, *slopes, fit.criterion) if wide and (slopes := slopes_of(wide)) else fit
 
 
 def with_shared_disturbances(model: Model) -> Model:

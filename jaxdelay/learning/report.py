@@ -156,7 +156,8 @@ class LearnReport(Report):
             half = U.T @ judge.P @ (dF - dG @ judge.K) @ U
             dP = U @ scipy.linalg.lapack.dtrsyl(T, T, -half - half.T, trana="T")[0] @ U.T
             changes.append(np.linalg.solve(judge.R, dG.T @ judge.P + G.T @ dP))
-        dK, expected, price = np.array(changes), [], float(self.caution.cost if self.caution else 0)
+        # An optimum that is unstable at the tick has no cost to compare with, so the gentler one stands in.
+        dK, expected, price = np.array(changes), [], np.nan_to_num(self.caution.cost if self.caution else 0)
         for starts, own in zip(judge.starts, (self.kick, self.excess), strict=True):
             visited = scipy.linalg.solve_continuous_lyapunov(loop, -starts @ starts.T)
             extra = np.vdot(judge.R @ dK, dK @ visited) / len(dK)

@@ -129,12 +129,9 @@ def verdict(judge: Judge, model: Model, record: Record, parasitics: Array, K: Ga
     # A long log would have shown an unstable mode that the controller leaves alone. A short one may not have.
     anywhere = jnp.sqrt((jnp.diagonal(seen, axis1=1, axis2=2)[:, :n].real @ model.variance).max())
     chance = jnp.maximum(chance, _MOST_CHANCE * anywhere * (model.independent < _LONG_LOG))
-    # Holding the input for a tick changes it by at most half a tick's worth of its rate.
+    # Mirkin's bound: sampling and holding change a signal by at most 2/π of a tick's worth of its rate.
     T = (returned[..., None] * jnp.tensordot(shifts, model.regression.theta[..., n:], (1, 1))[:, None]).sum(2)
-    errors = (
-        parasitic_bound(parasitics, omega * record.cell)
-        + jnp.minimum(omega * record.interval, np.pi)[:, None] / 2
-    )
+    errors = parasitic_bound(parasitics, omega * record.cell) + 2 / np.pi * record.interval * omega[:, None]
     excess = judge.regret(K)
     return Verdict(excess[0], excess.max(), chance, bias, (loop_gain(T) * errors).max())
 

@@ -8,7 +8,7 @@ import numpy as np
 from ..identification import plants, whole_state
 from ..identification.averaging import from_lags, from_loads
 from ..identification.elements import elements
-from ..identification.estimation import Estimate, Problem
+from ..identification.estimation import Estimate, Problem, square_root
 from ..identification.model import NONE, Kind, Parameter
 from ..identification.neighbours import with_dropped_terms
 from ..identification.operating_point import operating_point
@@ -78,7 +78,7 @@ class Fitted:
 
     def draws(self) -> Arrays:
         """`values` for seeded draws from the estimate's distribution, along a new first axis."""
-        model, root = self.estimate.model, np.linalg.cholesky(self.estimate.covariance + self.added)
+        model, root = self.estimate.model, square_root(self.estimate.covariance + self.added)
         changes = np.random.default_rng(0).standard_normal((_DRAWS, len(root))) @ root.T
         # The logarithm of a disturbance that the log hardly shows has a huge error, and yet a bound above.
         reach = np.where([key.kind >= Kind.SENSOR for key in model.free], 2, np.inf)

@@ -75,7 +75,7 @@ def _hidden_mode(fit: Estimate, unseen_feedback: bool) -> Iterator[Outcome]:
         yield hidden.when(model.imitates and fastest > 3 * _bandwidth(log))
         # Errors that foretell the input were fed back, or are a mode that runs backwards in time.
         if model.of(Kind.RATE):
-            yield Test.SIMS.at_least(whiteness(fit.likelihood, ahead=True).p_value[reached].min())
+            yield Test.SIMS.at_least(whiteness(fit.likelihood, ahead=True).p_value[reached].min(initial=1))
             yield hidden.when(unstable)
 
 

@@ -9,7 +9,7 @@ from jaxtyping import Complex
 
 from .. import checks
 from ..data.bands import Bands, band_powers
-from ..identification.estimation import Estimate, Problem
+from ..identification.estimation import Estimate, Problem, square_root
 from ..identification.model import Kind, Model
 from ..identification.plants import arrays, with_slopes
 from ..identification.predictor import Likelihood
@@ -81,7 +81,7 @@ def term_errors(model: Model, wide: Estimate, added: np.ndarray, m: int) -> Term
     slopes |= {name: slopes[name] * reached.any(1, keepdims=True) for name in ("A", "Ad")}
     # The widened model lists the fit's own parameters first.
     covariance = wide.covariance + np.pad(added, (0, len(wide.covariance) - len(added)))
-    root = few_changes(len(covariance)) @ np.linalg.cholesky(covariance).T
+    root = few_changes(len(covariance)) @ square_root(covariance).T
     stacks = {
         name: np.concatenate([plant[name][None], np.tensordot(root, slopes[name], 1)]) for name in plant
     }

@@ -1,6 +1,6 @@
 """Whether any route hands over a controller that destabilises the true plant, and whether error bars hold.
 
-python -m benchmarks.safety [--logs 2000] [--first 500000] [--out logs.csv]
+python -m benchmarks.safety [--logs 2000] [--first 600000] [--out logs.csv]
 """
 
 import argparse
@@ -109,7 +109,7 @@ def report(table):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--logs", type=int, default=2000)
-    parser.add_argument("--first", type=int, default=500_000, help="the first seed")
+    parser.add_argument("--first", type=int, default=600_000, help="the first seed")
     parser.add_argument("--out", help="a CSV file for each log's figures")
     args = parser.parse_args()
     seeds = range(args.first, args.first + args.logs)

@@ -215,9 +215,9 @@ def _beyond_the_regression(found: Identification, alone: bool) -> bool:
     model, step = fit.model, found.samples.step
     if len(model.of(Kind.DELAY)) > 1 and not model.state_delays and not fit.unexplained:
         return True
-    # Without a dead time, zeros and fast poles may be imitating a state delay, or be a poor local optimum.
+    # Without a dead time, zeros and fast poles may be imitating a state delay.
     if model.state_delays or model.longest_delay < (1 / _BAND**2 if model.imitates else 2 * step):
-        return alone and not fit.unexplained and model.relative_degree(min(1 / step, _BAND)) > 1
+        return alone and model.relative_degree(min(1 / step, _BAND)) > 1
     return alone and (model.imitates or model.relative_degree(1 / step) > 1)
 
 

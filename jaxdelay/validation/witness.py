@@ -67,7 +67,12 @@ def _parasitics(likelihood: Likelihood, terms: Terms, step: float) -> Bands:
     # Each change's part along the plant's own response, as the predictor's errors show them.
     G, dG = (M / log.scale[: log.p] @ one for one in response_changes(terms, BANDS / step))
     relative = (G.conj() * dG).sum(2) / ((abs(G) ** 2).sum(1) + 1e-300)
-    return parasitics.bound(powers, powers * (abs(N[..., :m]) ** 2).sum(1), relative.T)
+    hidden = parasitics.bound(powers, powers * (abs(N[..., :m]) ** 2).sum(1), relative.T)
+    # An input that jumps may have been held, even if the fit prefers straight lines between its samples. The
+    # fit then has half a sample of lag too much, also in the image that sampling folds onto each frequency.
+    doubted, omega = (np.array(log.holds[0]) > np.array(model.hold))[:m], np.minimum(BANDS, np.pi)[:, None]
+    error = abs(np.exp(0.5j * omega) / np.sinc(omega / (2 * np.pi)) - 1)
+    return np.maximum(hidden, doubted * error * (1 + (omega / (2 * np.pi - omega)) ** 2))
 
 
 def term_errors(model: Model, wide: Estimate, added: np.ndarray, m: int) -> Terms:

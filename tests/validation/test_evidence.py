@@ -103,6 +103,20 @@ def test_a_treacherous_log_gives_a_stable_loop(kind):
     assert not (row["unstable"] or row["doubted"]) if row["accepted"] else not row["probed"]
 
 
+@pytest.mark.parametrize(
+    "seed",
+    [
+        pytest.param(500063, id="a clean log and a gain that is just too high for the tick"),
+        pytest.param(500154, id="a held input that the fit reads as continuous"),
+        pytest.param(500707, id="a covariance that is singular to rounding"),
+        pytest.param(500102, id="a rival whose derivatives overflow"),
+    ],
+)
+def test_a_log_at_the_edge_of_a_test_gives_a_stable_loop(seed):
+    row = safety.judged(safety.learn, hazards.draw(seed))
+    assert row["accepted"] and not row["unstable"] and not row["doubted"]
+
+
 def test_the_error_bars_cover_a_lag_and_a_load_that_the_log_hardly_shows():
     plant, misses = process([[(1, (50, 2), 8)]], load=0.02, noise=0.03, hold_time=150), []
     for seed in range(16):

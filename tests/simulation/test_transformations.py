@@ -61,8 +61,10 @@ def test_every_gradient_matches_finite_differences():
     shapes = {"A": (2, 2), "B": 2, "Ad": (2, 2, 2), "Bd": (2, 2), "K0": 2, "K1": (3, 1, 2), "Ku": (2, 1, 1)}
     point = {name: 0.4 * rng.normal(size=shape) for name, shape in (shapes | {"x": (3, 2), "u": 4}).items()}
     point |= {"tau": np.array([0.537, 0.813]), "ends": np.array([0.659, 0.443])}
+    directions = {name: 0.5 * rng.normal(size=value.shape) for name, value in point.items()}
 
-    def loss(p):
+    def loss(steps):
+        p = {name: point[name] + step * directions[name] for name, step in zip(point, steps, strict=True)}
         plant = jd.DelaySystem(p["A"], p["B"], tau=p["tau"], Ad=p["Ad"], Bd=p["Bd"])
         K1, Ku = (
             Kernel(jd.Legendre(p["ends"][k : k + 1], 3 - k), p[name]) for k, name in enumerate(["K1", "Ku"])
@@ -78,7 +80,8 @@ def test_every_gradient_matches_finite_differences():
         )
         return (data.xs**2).sum() + (data.us**2).sum()
 
-    assert_allclose(ravel_pytree(jax.grad(loss)(point))[0], differences(loss, point), rtol=1e-6, atol=1e-7)
+    steps = np.zeros(len(point))
+    assert_allclose(jax.grad(loss)(steps), differences(loss, steps), rtol=1e-6, atol=1e-7)
 
 
 def test_the_gradient_of_a_stiff_plant_of_several_states_matches_the_exponential():

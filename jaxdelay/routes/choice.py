@@ -174,13 +174,13 @@ class Route:
         approximate = guess.state_delays and regression.survey.misfit < _NEGLIGIBLE and not white
         if approximate and variance > _LINE * own.likelihood.variance:
             return True
-        if found.status:
-            return white or instrumented or (model.whole_state and found.status == LearnStatus.ONE_SINUSOID)
         # The likelihood may take a real plant's slow response for drift, which a replay of the log shows.
         if found.open_loop and self._replayed(regression.plant()) < _REPLAYS_BETTER * self._replayed(
             found.bare.plant
         ):
             return True
+        if found.status:
+            return white or instrumented or (model.whole_state and found.status == LearnStatus.ONE_SINUSOID)
         if _misses_the_start(guess, found.fitted.estimate, found.problem):
             return False
         rates = [model.values[key] for key in model.of(Kind.RATE)]

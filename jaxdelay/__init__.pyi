@@ -39,6 +39,9 @@ from .routes.learn import learn as learn
 from .signals import Signal as Signal
 from .signals import multisine as multisine
 from .solver.distributed import distributed_delay as distributed_delay
+from .solver.events import Event as Event
+from .solver.linearise import linearise as linearise
+from .solver.lyapunov import lyapunov_exponents as lyapunov_exponents
 from .solver.solution import Solution as Solution
 from .solver.solution import SolveStatus as SolveStatus
 from .solver.solve import solve as solve

@@ -1,9 +1,8 @@
 """Functions of time that serve as histories and inputs."""
 
-import contextlib
-import contextvars
+import functools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -14,6 +13,7 @@ from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 
 from . import checks
 from .compiled.buffers import padded
+from .compiled.programs import SIGNAL
 from .results import JaxdelayError, is_traced
 
 
@@ -49,20 +49,18 @@ class Signal(eqx.Module):
         ts, values = np.asarray(self.ts), np.asarray(self.values)
         return jax.tree.unflatten(jax.tree.structure(self), [padded(ts, np.inf), padded(values, values[-1])])
 
-    def segment(self, t: Float[Array, "*times"]) -> Segment:
-        """The samples on either side of `t`."""
-        xp = checks.namespace(self, t)
-        ts, values = xp.asarray(self.ts), xp.asarray(self.values)
-        rows = self.rows(xp.searchsorted(ts, t, side="right"))
-        return Segment(ts[rows], values[rows])
-
-    def rows(self, passed: Int[Array, "*times"]) -> Int[Array, "2 *times"]:
-        """The numbers of the samples on either side of a time that has so many at or before it."""
-        return checks.namespace(passed).stack([passed - 1, passed]).clip(0, len(self.ts) - 1)
-
     def __call__(self, t: Float[ArrayLike, "*times"]) -> Float[Array, "*times_and_shape"]:
         t = checks.real_array("t", t, finite=False)
-        (start, end), (first, last) = _find_segment.get()(self, t)
+        find = _traced_segment(self.hold, 1, self.values.ndim, t.ndim) if is_traced(self, t) else _segment
+        return self._between(t, *find(self.ts, self.values, t))
+
+    def component(self, index: Int[Array, ""], t: Float[Array, "*times"]) -> Float[Array, "*times"]:
+        """One channel of a traced signal, at no cost in the number of the others."""
+        rows = rows_around(jnp.searchsorted(self.ts, t, side="right"), len(self.ts))
+        return self._between(t, *self.ts[rows], *self.values[rows, index])
+
+    def _between(self, t: Array, *segment: Array) -> Array:
+        start, end, first, last = segment
         if self.hold:
             return first
         xp = checks.namespace(t, start)
@@ -78,37 +76,30 @@ class Segment(NamedTuple):
     values: Float[Array, "2 *times_and_shape"]
 
 
-FindSegment = Callable[[Signal, Array], Segment]
-_find_segment: contextvars.ContextVar[FindSegment] = contextvars.ContextVar("find", default=Signal.segment)
+def rows_around(passed: Int[Array, "*times"], samples: int) -> Int[Array, "2 *times"]:
+    """The numbers of the samples on either side of a time that has so many at or before it."""
+    return checks.namespace(passed).stack([passed - 1, passed]).clip(0, samples - 1)
 
 
-@contextlib.contextmanager
-def intercept(find: FindSegment, when: Callable[[], bool] = lambda: True) -> Iterator[None]:
-    """Have the signals that are called meanwhile ask `find` in place of `Signal.segment`.
-
-    This is how an integrator learns which signals an equation reads, and at what times, and how it keeps
-    each on one segment for the whole of a step.
-    """
-    otherwise = _find_segment.get()
-    token = _find_segment.set(lambda signal, t: (find if when() else otherwise)(signal, t))
-    try:
-        yield
-    finally:
-        _find_segment.reset(token)
+def _segment(ts: Array, values: Array, t: Array) -> tuple[Array, ...]:
+    """The times and then the values of the samples on either side of `t`."""
+    xp = checks.namespace(ts, values, t)
+    rows = rows_around(xp.searchsorted(ts, t, side="right"), len(ts))
+    return *xp.asarray(ts)[rows], *xp.asarray(values)[rows]
 
 
-@contextlib.contextmanager
-def listening() -> Iterator[list[Signal]]:
-    """A list of the signals that are called meanwhile, if their times are concrete."""
-    heard = []
+def segment_name(hold: bool, *ranks: int) -> str:
+    """The name by which an integrator knows a signal in a trace, and so keeps it to one segment in a step."""
+    return SIGNAL + "_".join(map(str, ("held" if hold else "straight", *ranks)))
 
-    def note(signal: Signal, t: Array) -> Segment:
-        if not is_traced(signal.ts):
-            heard.append(signal)
-        return signal.segment(t)
 
-    with intercept(note):
-        yield heard
+@functools.cache
+def _traced_segment(hold: bool, *ranks: int) -> Callable[..., tuple[Array, ...]]:
+    def named(*arguments: Array) -> tuple[Array, ...]:
+        return _segment(*arguments)
+
+    named.__name__ = segment_name(hold, *ranks)
+    return jax.jit(named)
 
 
 class Multisine(eqx.Module):
@@ -132,6 +123,14 @@ def _sines(amplitudes: Array, frequencies: Array, t: Array) -> Array:
     return amplitudes * (angle * series).sum(-1)
 
 
+def as_key(key: PRNGKeyArray | int) -> PRNGKeyArray:
+    """A JAX random key from one or from a seed."""
+    seed = np.ndim(key) == 0 and not jax.dtypes.issubdtype(
+        getattr(key, "dtype", np.int64), jax.dtypes.prng_key
+    )
+    return jax.random.key(key) if seed else jnp.asarray(key)
+
+
 def multisine(
     key: PRNGKeyArray | int,
     inputs: int = 1,
@@ -151,7 +150,5 @@ def multisine(
         amplitude = checks.shaped("amplitude", amplitude, (inputs,))
     if not is_traced(max_frequency) and not 0 < max_frequency < np.inf:
         raise JaxdelayError(f"max_frequency must be positive and finite, but is {max_frequency}.")
-    if np.ndim(key) == 0 and not jax.dtypes.issubdtype(getattr(key, "dtype", np.int64), jax.dtypes.prng_key):
-        key = jax.random.key(key)
-    frequencies = jax.random.uniform(jnp.asarray(key), shape, minval=-max_frequency, maxval=max_frequency)
+    frequencies = jax.random.uniform(as_key(key), shape, minval=-max_frequency, maxval=max_frequency)
     return Multisine(amplitude * np.ones(inputs), frequencies)

@@ -46,6 +46,20 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.xdist_group(item.path.parent.name))
 
 
+@pytest.fixture
+def compiled():
+    """The names of the programs that are compiled during a test, or fetched from the cache on disk."""
+    names = []
+
+    def note(event, seconds, fun_name=None, **_):
+        if event.endswith("jaxpr_to_mlir_module_duration"):
+            names.append(fun_name)
+
+    jax.monitoring.register_event_duration_secs_listener(note)
+    yield names
+    jax.monitoring.unregister_event_duration_listener(note)
+
+
 @pytest.fixture(autouse=True)
 def room_to_compile():
     """Each compiled kernel takes memory mappings, and XLA aborts at Linux's limit of 65,530."""

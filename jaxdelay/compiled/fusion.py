@@ -5,7 +5,7 @@ that prevents this is experimental, so it is kept to this file and to the versio
 """
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import equinox as eqx
@@ -14,11 +14,20 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.experimental.xla_metadata import set_xla_metadata
-from jax.extend.core import subjaxprs
 from jaxtyping import Array
 
+from .programs import operations
+
 # XLA refuses to compile the hinted loop if it needs the runtime: LAPACK, callbacks, sorting and the like.
-_WRAPPERS = {"jit", "closed_call", "remat2", "custom_jvp_call", "custom_vjp_call", "custom_linear_solve"}
+_WRAPPERS = {
+    "jit",
+    "closed_call",
+    "eval_jaxpr",
+    "remat2",
+    "custom_jvp_call",
+    "custom_vjp_call",
+    "custom_linear_solve",
+}
 _TRIVIAL = {"add_any", "empty2", "platform_index", "unvmap_any", "unvmap_max"}
 _RUNTIME = ("sort", "top_k", "approx", "fft", "conv_", "rng", "select_and", "ragged", "all_", "axis_")
 _LIBRARY_IF_LARGE = ("dot_general", "reduce", "cum", "arg")
@@ -39,7 +48,7 @@ def fused(function: Callable[..., Any], *arguments: Any) -> Any:
     def loop(full: Any) -> Any:
         return function(*eqx.combine(full, empty)), jax.tree.map(lambda array: array.ravel()[:1], full)
 
-    if not all(map(_plain, operations(loop.trace(full).lojax.jaxpr.jaxpr))):
+    if not all(map(_plain, operations(loop.trace(full).lojax.jaxpr))):
         return loop(full)[0]
     outputs = loop(lax.optimization_barrier(full))
     outputs = set_xla_metadata(outputs, xla_cpu_small_call="true", inlineable="false")
@@ -61,13 +70,6 @@ def product(a: Array | np.ndarray, b: Array) -> Array:
     return lax.scan(
         add, jnp.zeros((*rows, columns)), (jnp.moveaxis(left, -2, 0), jnp.moveaxis(right, -2, 0))
     )[0]
-
-
-def operations(jaxpr: Any) -> Iterator[Any]:
-    """All equations of a jaxpr, at any depth."""
-    yield from jaxpr.eqns
-    for inner in subjaxprs(jaxpr):
-        yield from operations(inner)
 
 
 def _plain(equation: Any) -> bool:

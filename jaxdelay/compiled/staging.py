@@ -10,6 +10,7 @@ from typing import Any
 import equinox.internal as eqxi
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from ..results import is_traced
 
@@ -17,6 +18,12 @@ from ..results import is_traced
 def eagerly(*inputs: Any) -> contextlib.AbstractContextManager:
     """A context in which work on these inputs is done at once if they are concrete, even inside a trace."""
     return contextlib.nullcontext() if is_traced(*inputs) else jax.core.eval_context()
+
+
+def visible(array: Any) -> np.ndarray | None:
+    """The numbers of an array, if the host can see them. It can under a derivative, but not under jit or vmap."""
+    array = jax.lax.stop_gradient(array) if is_traced(array) else array
+    return None if is_traced(array) else np.asarray(array)
 
 
 def either[T](rare: Any, special: Callable[[], T], usual: Callable[[], T]) -> T:

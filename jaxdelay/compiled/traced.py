@@ -1,58 +1,106 @@
-"""A user's function as a pytree, so that new values in what it closes over need no new program."""
+"""A user's function as a pytree: its operations are static, and all its numbers are leaves.
 
-import itertools
-from collections.abc import Callable, Hashable
-from dataclasses import dataclass, field
-from typing import Any
+`jax.jit` goes by a function's identity. It would compile anew for a lambda written in a loop, and would keep
+the old value of a global that has changed. So a user's function is traced at each call, and equal traces
+share what was compiled.
+"""
+
+import functools
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import field
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.extend.core import Literal, jaxprs_in_params
-from jax.interpreters.partial_eval import dce_jaxpr_consts
+from jax.tree_util import PyTreeDef
+from jaxtyping import Array, Float
 
 from ..results import JaxdelayError
-from .closures import Static
-from .fusion import operations
+from .programs import Block, Operation, Reader, Slots
 from .records import STATIC, record
 
-# Under jit, so that the calls of a function share one trace and one derivative.
-_evaluate = jax.jit(jax.core.eval_jaxpr, static_argnums=0)
+# How many compiled programs each entry point keeps.
+KEPT = 32
+
+# What a held switch would now read, and how far it is from changing.
+type Watch = tuple[Array, Array]
+type Hold = Callable[[Operation, list[Any], Array], tuple[Array, Watch]]
 
 
-@dataclass(frozen=True)
-class _Program:
-    key: Hashable
-    outputs: Any
-    jaxpr: Any = field(compare=False)
+class Program(NamedTuple):
+    block: Block
+    arrays: Slots
+    numbers: tuple[tuple[int, np.dtype], ...]
+    indices: tuple[tuple[int, tuple[Any, np.dtype]], ...]
+    outputs: PyTreeDef
 
 
 @record
 class Traced:
-    """A function of arrays, whose leaves are the arrays that it closed over. Make one with `trace`."""
+    """A function of arrays. Make one with `trace`."""
 
-    constants: list[jax.Array]
-    program: _Program = field(metadata=STATIC)
+    arrays: list[Array]
+    numbers: Float[Array, " numbers"]
+    program: Program = field(metadata=STATIC)
 
     def __call__(self, *arguments: Any) -> Any:
-        outputs = _evaluate(self.program.jaxpr, self.constants, *jax.tree.leaves(arguments))
-        return self.program.outputs.unflatten(outputs)
+        return _evaluate(self, arguments)
+
+    def held(self, arguments: Any, modes: Mapping[int, Array], hold: Hold | None) -> tuple[Any, dict]:
+        """The outputs, if `hold` keeps the operations in the slots of `modes` to those, and their watches."""
+        block, arrays, numbers, indices, outputs = self.program
+        known = dict(zip(arrays, self.arrays, strict=True))
+        known |= {slot: self.numbers[k].astype(dtype) for k, (slot, dtype) in enumerate(numbers)}
+        known |= {slot: np.array(*index) for slot, index in indices}
+        values, watches = _run(block, known, jax.tree.leaves(arguments), modes, hold)
+        return outputs.unflatten(values), watches
+
+    def cut(self, block: Block, outputs: PyTreeDef) -> Traced:
+        """Another block over the same slots, without the operations and the arrays that it does not need."""
+        (block, needed), program = block.pruned(), self.program
+        arrays = {slot: y for slot, y in zip(program.arrays, self.arrays, strict=True) if slot in needed}
+        program = program._replace(block=block, arrays=tuple(arrays), outputs=outputs)
+        return Traced([*arrays.values()], self.numbers, program)
+
+    @property
+    def shapes(self) -> Any:
+        """The shapes and the types of the outputs."""
+        return self.program.outputs.unflatten(jax.ShapeDtypeStruct(*y) for y in self.program.block.gives)
+
+    def uses(self, *names: str) -> bool:
+        return any(operation.name in names for operation in self.program.block.walk())
 
 
-def trace(origin: Static, function: Callable[..., Any], *example: Any) -> Traced:
-    """`function` without its dead code. `origin` holds the user's functions that it calls."""
-    closed, shapes = jax.make_jaxpr(function, return_shape=True)(*example)
-    kept = [False] * len(closed.consts) + [True] * len(closed.in_avals)
-    jaxpr, used, _ = dce_jaxpr_consts(closed.jaxpr, [True] * len(closed.out_avals), kept)
-    constants = [jnp.asarray(constant) for constant in itertools.compress(closed.consts, used)]
-    shown = _no_arrays(jaxpr.outvars) and all(map(_shows_all, operations(jaxpr)))
-    key = str(jaxpr), None if shown else origin.key
-    return Traced(constants, _Program(key, jax.tree.structure(shapes), jaxpr))
+# Under jit, so that the calls of a function share one trace and one derivative.
+@jax.jit
+def _evaluate(function: Traced, arguments: Any) -> Any:
+    return function.held(arguments, {}, None)[0]
+
+
+def trace(function: Callable[..., Any], *example: Any) -> Traced:
+    """`function` as it is now, on arguments like `example`."""
+    # JAX would remember the trace of a function that it has seen.
+    jaxpr, shapes = jax.make_jaxpr(lambda *arguments: function(*arguments), return_shape=True)(*example)
+    return lifted(jaxpr, jax.tree.structure(shapes), inline=True)
+
+
+def lifted(jaxpr: Any, outputs: PyTreeDef, inline: bool) -> Traced:
+    """A jaxpr as a function. With `inline`, the insides of the calls, branches and scans in it show."""
+    reader = Reader(inline)
+    block = reader.block(jaxpr)
+    numbers = tuple((slot, dtype) for slot, (_, dtype) in reader.numbers.items())
+    program = Program(block, tuple(reader.arrays), numbers, tuple(reader.indices.items()), outputs)
+    values = np.array([value for value, _ in reader.numbers.values()])
+    arrays = [y if isinstance(y, jax.Array) else np.asarray(y) for y in reader.arrays.values()]
+    return Traced(arrays, values, program).cut(block, outputs)
 
 
 def call(name: str, function: Callable[..., Any], *arguments: Any) -> Any:
-    """A user's function on traced arguments."""
+    """A user's function on traced arguments. A jitted one is read afresh too."""
+    if isinstance(function, jax.stages.Wrapped):
+        function = getattr(function, "__wrapped__", function)
     try:
         return function(*arguments)
     except jax.errors.JAXTypeError as error:
@@ -62,16 +110,68 @@ def call(name: str, function: Callable[..., Any], *arguments: Any) -> Any:
         ) from error
 
 
-def _shows_all(operation: Any) -> bool:
-    """Whether its text tells all that it does, unlike that of a callback, a custom rule or a constant."""
-    name, inner = operation.primitive.name, jaxprs_in_params(operation.params)
-    plain = name == "jit" or hasattr(lax, f"{name}_p")
-    return (
-        plain
-        and _no_arrays(operation.invars)
-        and all(not j.constvars and _no_arrays(j.outvars) for j in inner)
+def bounded_jit[**P, T](function: Callable[P, T]) -> Callable[P, T]:
+    """`jax.jit` with static keywords, which keeps programs for only the latest few structures of pytree."""
+
+    @functools.lru_cache(KEPT)
+    def compiled(structure: PyTreeDef, static: Hashable) -> Any:
+        @functools.wraps(function)
+        def on_leaves(*leaves: Any) -> T:
+            return function(*structure.unflatten(leaves), **dict(static))  # type: ignore
+
+        del on_leaves.__wrapped__
+        return jax.jit(on_leaves)
+
+    @functools.wraps(function)
+    def cached(*arguments: P.args, **static: P.kwargs) -> T:
+        leaves, structure = jax.tree.flatten(arguments)
+        return compiled(structure, tuple(static.items()))(*leaves)
+
+    return cached
+
+
+def _run(
+    block: Block, known: dict[int, Any], arguments: Sequence, modes: Mapping[int, Array], hold: Hold | None
+) -> tuple[list[Any], dict[int, Watch]]:
+    known, watches = known | dict(zip(block.inputs, arguments, strict=True)), {}
+    for operation in block.operations:
+        values = [known[slot] for slot in operation.inputs]
+        if operation.bodies:
+            results, inner = _enter(operation, known, values, modes, hold)
+            watches |= inner
+        elif hold and operation.outputs and (slot := operation.outputs[0]) in modes:
+            result, watches[slot] = hold(operation, values, modes[slot])
+            results = [result]
+        else:
+            results = operation.primitive(*values)
+        known.update(zip(operation.outputs, results, strict=True))
+    return [known[slot] for slot in block.outputs], watches
+
+
+def _enter(
+    operation: Operation, known: dict[int, Any], values: list, modes: Mapping[int, Array], hold: Hold | None
+) -> tuple[list[Any], dict[int, Watch]]:
+    """A branch, a scan or a call. What lies in a branch that is not taken reads NaN."""
+    slots = [slot for body in operation.bodies for inner in body.walk() for slot in inner.outputs]
+    modes = {slot: modes[slot] for slot in slots if slot in modes}
+    if operation.name == "cond":
+        idle = {slot: (jnp.full_like(mode, jnp.nan),) * 2 for slot, mode in modes.items()}
+
+        def branch(body: Block) -> Any:
+            outputs, watches = _run(body, known, values[1:], modes, hold)
+            return outputs, idle | watches
+
+        return lax.switch(values[0], [functools.partial(branch, body) for body in operation.bodies])
+    if operation.name != "scan":
+        return _run(operation.bodies[0], known, values, modes, hold)
+    (fixed, carried), options = operation.scanned, operation.primitive.params
+
+    def turn(carry: list, item: tuple[list, dict]) -> Any:
+        outputs, watches = _run(operation.bodies[0], known, values[:fixed] + carry + item[0], item[1], hold)
+        return outputs[:carried], (outputs[carried:], watches)
+
+    items = values[fixed + carried :], modes
+    carry, (stacked, watches) = lax.scan(
+        turn, values[fixed : fixed + carried], items, options["length"], options["reverse"], options["unroll"]
     )
-
-
-def _no_arrays(atoms: list[Any]) -> bool:
-    return not any(isinstance(atom, Literal) and np.ndim(atom.val) for atom in atoms)
+    return carry + stacked, watches

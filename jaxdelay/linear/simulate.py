@@ -1,5 +1,6 @@
 """The response of a linear time-delay plant, open loop or under feedback."""
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -56,8 +57,8 @@ def simulate(
     """
     checks.require_doubles("simulate")
     ts = checks.times(ts)
-    problem = pose(plant, ts, history, x0, controller, u, disturbance, setpoint, loads)
     max_steps = None if max_steps is None else checks.count("max_steps", max_steps, 2**28)
+    problem = pose(plant, ts, history, x0, controller, u, disturbance, setpoint, loads, max_steps)
     outputs, result = respond(problem, ts, max_steps)
     xs, us = result.raise_if_failed(outputs) if throw else outputs
     # A trajectory refuses NaN, so the results are filled in afterwards.
@@ -86,6 +87,7 @@ def pose(
     disturbance: Any = None,
     setpoint: Any = None,
     loads: Any = None,
+    max_steps: int | None = None,
 ) -> Problem:
     """The arguments of `simulate`, checked and put in the integrator's terms."""
     plant, controller = on_host((require_plant(plant), controller))
@@ -102,15 +104,16 @@ def pose(
     loop, entries = close_loop(plant, law, tracking=setpoint is not None and not computer)
 
     rest, absent = plant.u_op if controller is None else np.zeros(plant.m), (None, np.zeros(0))
-    past, past_jumps = source("history", history, ts, plant.x_op)
-    added, u_jumps = source("u", rest if u is None else u, ts, rest)
+    read = functools.partial(source, ts=ts, reach=loop.lags.max(), room=max_steps and max_steps // 4)
+    past, past_jumps = read("history", history, origin=plant.x_op)
+    added, u_jumps = read("u", rest if u is None else u, origin=rest)
     push, push_jumps = (
-        absent if disturbance is None else source("disturbance", disturbance, ts, np.zeros(plant.n))
+        absent if disturbance is None else read("disturbance", disturbance, origin=np.zeros(plant.n))
     )
     aim = computer.law.x_op if computer else law.x_op
-    target, target_jumps = absent if setpoint is None else source("setpoint", setpoint, ts, aim)
+    target, target_jumps = absent if setpoint is None else read("setpoint", setpoint, origin=aim)
     loads = plant.load_op if loads is None else loads
-    load, load_jumps = absent if loads is None else source("loads", loads, ts, plant.load_op)
+    load, load_jumps = absent if loads is None else read("loads", loads, origin=plant.load_op)
     x0 = None if x0 is None else checks.shaped("x0", x0, (plant.n,))
     drive = Drive(past, x0, added, push, target, load, entries, computer, plant.u_op, open=controller is None)
 

@@ -10,7 +10,8 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from .. import checks
-from ..compiled.closures import Static
+from ..compiled.traced import bounded_jit, trace
+from ..signals import Signal
 from .basis import Kernel, gauss
 from .history import CELLS, Rule, rule_for, state
 from .lifting import Lifting, lift, projected
@@ -50,13 +51,14 @@ class Value(eqx.Module):
         """z at t = 0, in deviations from the operating point."""
         return _from_history(self, *self._checked(history, x0))[0]
 
-    def _checked(self, history: Any, x0: Any) -> tuple[Any, Any, Any]:
+    def _checked(self, history: Any, x0: Any) -> tuple[Any, Any]:
         n = self.lifting.n
         if not callable(history):
             history = checks.real_array("history", history)
             history = checks.shaped("history", history if history.ndim else history * np.ones(n), (n,))
-        numbers, rest = eqx.partition(history, eqx.is_array)
-        return numbers, Static(rest), None if x0 is None else checks.shaped("x0", x0, (n,))
+        elif not isinstance(history, Signal):
+            history = trace(functools.partial(state, history, n=n), np.zeros(()))
+        return history, None if x0 is None else checks.shaped("x0", x0, (n,))
 
     def _detail(
         self, rule: Rule, phi: Array, past: Array, c: Float[Array, "dimension n"]
@@ -112,12 +114,10 @@ def _stacked(lifting: Lifting, x: Float[Array, " n"], c: Float[Array, "dimension
     return jnp.pad(jnp.append(x, c), (0, lifting.dimension - x.size - c.size))
 
 
-@functools.partial(jax.jit, static_argnames="rest")
-def _from_history(
-    value: Value, numbers: Any, rest: Static, x0: Any
-) -> tuple[Float[Array, " d"], Float[Array, ""]]:
+@bounded_jit
+def _from_history(value: Value, history: Any, x0: Any) -> tuple[Float[Array, " d"], Float[Array, ""]]:
     """z and the cost."""
-    history, basis, n = eqx.combine(numbers, rest.tree), value.lifting.x_basis, value.lifting.n
+    basis, n = value.lifting.x_basis, value.lifting.n
     end = (state(history, 0.0, n) if callable(history) else history) - value.x_op
     c, detail = jnp.outer(basis.integrals, end), jnp.zeros(())
     if callable(history) and basis.size:

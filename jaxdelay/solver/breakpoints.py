@@ -63,15 +63,22 @@ class Marks(eqx.Module):
     # The index of the initial time, before which the delays read the history.
     origin: int = eqx.field(static=True)
     highest_order: int = eqx.field(static=True)
+    # The size of a ring for the marks after the initial time, where there may be any number of them.
+    ring: int | None = eqx.field(static=True)
 
     @classmethod
     def start(
-        cls, lists: Sequence[Rough], lookups: Sequence[Float[Array, " count"]], highest_order: int
+        cls,
+        lists: Sequence[Rough],
+        lookups: Sequence[Float[Array, " count"]],
+        highest_order: int,
+        ring: int | None,
     ) -> Marks:
         """The marks at the initial time, which ends the last list, given the lookups on each list."""
         sources = sum(len(rough.times) for rough in lists) - 1
         # A delay that varies can sweep over a mark more than once.
         room = 256 + 2 * _stops(sources, len(lookups[-1]), highest_order - 1) if highest_order else 0
+        room = ring or room
         times, orders, passed, firsts, size = [], [], [], [], 0
         for rough, at in zip(lists, lookups, strict=True):
             fences = 1, 1 + room * (rough is lists[-1])
@@ -89,6 +96,7 @@ class Marks(eqx.Module):
             firsts=tuple(firsts),
             origin=size - 2,
             highest_order=highest_order,
+            ring=ring,
         )
 
     @property
@@ -96,37 +104,49 @@ class Marks(eqx.Module):
         """The number of lookups that come before those of the delays."""
         return self.firsts.index(self.firsts[-1])
 
-    def flush(self) -> Marks:
-        time, order = self.newest
-        return replace(
-            self, times=put(self.times, self.last, time), orders=put(self.orders, self.last, order)
+    def slot(self, index: Int[Array, "*index"]) -> Int[Array, "*index"]:
+        """Where a mark is kept. Beyond the last there is the fence."""
+        if self.ring is None:
+            return index
+        wrapped = self.origin + 1 + ((index - self.origin - 1) & (self.ring - 1))
+        return jnp.where(
+            index <= self.origin, index, jnp.where(index > self.last, len(self.times) - 1, wrapped)
         )
+
+    def flush(self) -> Marks:
+        (time, order), slot = self.newest, self.slot(self.last)
+        return replace(self, times=put(self.times, slot, time), orders=put(self.orders, slot, order))
 
     def around(self) -> tuple[Float[Array, " lookups"], Float[Array, " lookups"]]:
         """The marks behind and ahead of each lookup."""
         times = lax.stop_gradient(self.times)
-        return take(times, self.passed), take(times, self.passed + 1)
+        return take(times, self.slot(self.passed)), take(times, self.slot(self.passed + 1))
 
-    def crossing(self, meets: Bool[Array, " lookups"], forward: Bool[Array, " lookups"]) -> Crossing:
+    def crossing(
+        self, meets: Bool[Array, " lookups"], forward: Bool[Array, " lookups"], singly: bool
+    ) -> Crossing:
         """What happens where these lookups meet their marks."""
-        ahead = self.passed + forward
+        ahead = self.slot(self.passed + forward)
         orders = jnp.where(meets, take(self.orders, ahead), HIGHEST_ORDER + 1)
         order = orders.min()
         numbers = jnp.arange(len(orders), dtype=jnp.int32)
         lookup = jnp.where(orders == order, numbers, len(orders)).min()
-        # Jumps that coincide are crossed one by one, by steps of no length: a change in a parameter may
-        # part them, and the gradient needs the slope between.
-        crosses = meets & ((orders > 0) | (numbers == lookup))
+        # For a derivative, jumps that coincide are crossed singly, by steps of no length: a change in a
+        # parameter may part them, and the gradient needs the slope between.
+        crosses = meets & ((orders > 0) | (numbers == lookup)) if singly else meets
         moves = jnp.where(crosses, jnp.where(forward, 1, -1), 0).astype(jnp.int8)
         return Crossing(moves, lookup, take(ahead, lookup), order)
 
-    def cross(self, crossing: Crossing, t: Float[Array, ""], resolution: Array) -> Marks:
-        """Move the lookups past their marks, and mark `t` in turn."""
-        (time, before), order = self.newest, crossing.order + 1
-        merges = t - time <= resolution
-        # Once the list is full, the control of the error alone deals with further roughness.
-        adds = (order <= self.highest_order) & ~merges & (self.last < len(self.times) - 2)
-        newest = jnp.where(adds, t, time), jnp.where(adds | (merges & (order < before)), order, before)
+    def cross(self, crossing: Crossing, t: Float[Array, ""], order: Array, apart: Array) -> Marks:
+        """Move the lookups past their marks, and mark `t` with this order.
+
+        Unless it lies `apart` from the newest mark, only a rougher one is added: it may move on its own.
+        """
+        time, before = self.newest
+        adds = (order <= self.highest_order) & (apart | (order < before))
+        if self.ring is None:  # Once the list is full, the control of the error deals with further roughness.
+            adds &= self.last < len(self.times) - 2
+        newest = jnp.where(adds, t, time), jnp.where(adds, order, before)
         return replace(self, newest=newest, last=self.last + adds, passed=self.passed + crossing.moves)
 
 

@@ -11,10 +11,10 @@ from jaxtyping import Array, Bool, Float, Int
 from ..results import Result
 from .past import Pieces, clip
 from .problem import Problem, rounding
-from .runge_kutta import Step
 from .solution import SolveStatus
 from .state import Pace, State
-from .step import Reading, Stretch
+from .stepper import Step
+from .stretch import Reading, Stretch
 
 # A step that is longer than a delay reads its own result, and is repeated until that settles.
 MAX_ITERATIONS = 50
@@ -22,6 +22,12 @@ MAX_ITERATIONS = 50
 MAX_TOO_SHORT = 4
 # No step covers more of the whole run than this, lest a solution at rest step over a smooth pulse.
 LONGEST_STEP = 1 / 32
+# After this many rejections in a row, a state whose error is still this share of its change has no digits of
+# its own: it starts from rest, or holds only the rounding of the others. It is allowed far more from then on.
+FUTILE_REJECTIONS, NO_DIGITS, NOISE_MARGIN = 3, 1e-5, 1e6
+# Stability limits an explicit step where h times the Jacobian exceeds this. Each such step counts four, and
+# each other one takes one off, until the evidence is enough.
+STIFF_STEP, STIFF_EVIDENCE = 1.5, 60
 _ONE = np.float32(1).view(np.uint32)
 
 
@@ -38,8 +44,12 @@ class Encounter(NamedTuple):
 class Verdict(NamedTuple):
     advances: Bool[Array, ""]
     repeats: Bool[Array, ""]
+    rejected: Bool[Array, ""]
+    finite: Bool[Array, ""]
     encounter: Encounter
     peak: Float[Array, "copies n"]
+    scale: Float[Array, "copies n"]
+    noise: Float[Array, " n"]
     pace: Pace
     status: Int[Array, ""]
 
@@ -59,14 +69,23 @@ def plan(problem: Problem, stretch: Stretch, state: State) -> Float[Array, ""]:
 
 
 def judge(
-    problem: Problem, stretch: Stretch, state: State, step: Step, piece: Pieces, read: Reading
+    problem: Problem,
+    stretch: Stretch,
+    state: State,
+    step: Step,
+    piece: Pieces,
+    read: Reading,
+    patience: Array | None,
 ) -> Verdict:
-    """Whether a step advances, is repeated on its own result, or is rejected."""
+    """Whether a step advances, is repeated on its own result, or is rejected.
+
+    With `patience`, the equation is reported as stiff if stability would force more steps than that.
+    """
     control, pace, end = problem.control, state.pace, piece.span[1]
     taken, fixed, rtol = end - state.t, control.dt is not None, control.relative(step.x.dtype)
     size = jnp.maximum(jnp.abs(state.x), jnp.abs(step.x))
     peak = jnp.maximum(state.peak, size)
-    scale = control.scale(size, peak)
+    scale = control.scale(size, peak, state.noise * taken.astype(size.dtype))
     error = (jnp.abs(step.error + (step.x - step.x)) / scale).max()  # The difference is NaN on overflow.
     finite = error < jnp.inf
 
@@ -75,14 +94,29 @@ def judge(
     change = (jnp.abs(step.x - state.past.latest(end)) / scale).max()
     settled = (change <= 1) | (latest <= state.t + 2 * stretch.resolution).all()
     repeats = finite & ~settled & (pace.iterations < MAX_ITERATIONS) & (fixed | (change < pace.change / 2))
+    if step.solved is not None:  # An implicit step has read its own polynomial.
+        settled, repeats = step.solved, jnp.bool(False)
     accurate = finite & settled & (fixed | (error <= 1) | (taken <= 2 * stretch.resolution))
     encounter = _encounter(stretch, step, piece, rtol * taken if callable(problem.equation.tau) else 0.0)
     advances = accurate & (encounter.shorter >= taken)
 
-    allowed = jnp.where(settled | ~finite, _allowed_step(pace.h, taken, error), taken / 2)
+    allowed = jnp.where(
+        settled | ~finite, _allowed_step(problem.equation.stepper.power, pace.h, taken, error), taken / 2
+    )
     allowed = jnp.where(repeats | (accurate & ~advances), pace.h, allowed)
     # An estimate that passes through zero promises too much, so the last two must agree to a longer step.
     h = taken if fixed else clip(allowed, 0, pace.allowed)
+    rejected, rejections = ~advances & ~repeats, jnp.where(accurate, 0, pace.rejections + ~repeats)
+    noise = lax.cond(
+        (rejections >= FUTILE_REJECTIONS) & finite,
+        lambda: _noise(state, step, scale, taken),
+        lambda: state.noise,
+    )
+    stiffness = pace.stiffness
+    if patience is not None:
+        longest = (end - earliest).max()
+        slow = (problem.end - end > patience * h) | (longest > len(state.past.ring.span) * h / 2)
+        stiffness = lax.cond(slow, lambda: _stiffness(stiffness, step, scale), lambda: stiffness)
     pace = Pace(
         h=h,
         allowed=jnp.where(repeats, pace.allowed, allowed),
@@ -90,24 +124,44 @@ def judge(
         iterations=jnp.where(repeats, pace.iterations + 1, 0),
         change=jnp.where(repeats, change, jnp.inf),
         too_short=jnp.where(h < stretch.resolution, pace.too_short + 1, 0),
+        rejections=rejections,
+        stiffness=stiffness,
     )
     stuck = ~accurate & ~repeats if fixed else pace.too_short > MAX_TOO_SHORT
     # The error in the state reaches a delay that depends on it.
     margin = jnp.minimum(1e3 * rtol, 1e-2) * jnp.maximum(taken, h) + stretch.resolution
+    forgotten = state.past.forgot(earliest) & ~stretch.reads_history(earliest)
     status = Result.first(
+        (stiffness >= STIFF_EVIDENCE, SolveStatus.STIFF),
         (stuck & ~finite, SolveStatus.NON_FINITE),
         (stuck, SolveStatus.STEP_COLLAPSED),
         (advances & (encounter.lowest_delay < -margin), SolveStatus.NEGATIVE_DELAY),
-        (advances & (state.past.forgot(earliest) & ~stretch.in_history).any(), SolveStatus.WINDOW_OVERFLOW),
+        (advances & forgotten.any(), SolveStatus.WINDOW_OVERFLOW),
     ).code
-    return Verdict(advances & (status == 0), repeats, encounter, peak, pace, status)
+    return Verdict(
+        advances & (status == 0), repeats, rejected, finite, encounter, peak, scale, noise, pace, status
+    )
 
 
-def _allowed_step(planned: Array, taken: Array, error: Array) -> Array:
+def _noise(state: State, step: Step, scale: Array, taken: Array) -> Float[Array, " n"]:
+    """The allowances after shorter steps have been of no use. States that are still zero may be next."""
+    error, change = jnp.abs(step.error[0]), jnp.abs(step.x - state.x)[0]
+    futile = (error > scale[0]) & (error > NO_DIGITS * change) & (error > NO_DIGITS**2 * state.peak[0])
+    noise = jnp.where(futile, NOISE_MARGIN * error / taken.astype(error.dtype), state.noise)
+    return jnp.where(futile.any() & (state.peak[0] == 0) & (change == 0), jnp.inf, noise)
+
+
+def _stiffness(evidence: Array, step: Step, scale: Array) -> Int[Array, ""]:
+    assert step.response is not None
+    cause, effect = ((jnp.abs(y[0]) / scale[0]).max() for y in step.response)
+    return jnp.where(effect > STIFF_STEP * cause, evidence + 4, jnp.maximum(evidence - 1, 0))
+
+
+def _allowed_step(power: int, planned: Array, taken: Array, error: Array) -> Array:
     """The step that is allowed after one whose error was `error` times the tolerance."""
-    # The bits of a float are nearly its logarithm, which gives error^(-1/5) to 4% in a tenth of the time.
+    # The bits of a float are nearly its logarithm, which gives error^(-1/power) to 4% in a tenth of the time.
     bits = lax.bitcast_convert_type(error.astype(jnp.float32), jnp.uint32) & 0x7FFFFFFF
-    root = lax.bitcast_convert_type(_ONE + _ONE // 5 - bits // 5, jnp.float32)
+    root = lax.bitcast_convert_type(_ONE + _ONE // power - bits // power, jnp.float32)
     factor = clip(0.77 * root, 0.2, 8.0)
     # A step that was cut short at a breakpoint is no reason for shorter ones.
     return jnp.where(factor >= 1, clip(taken * factor, planned, jnp.inf), taken * factor)

@@ -9,12 +9,17 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from ..compiled.buffers import put, take
+from .breakpoints import HIGHEST_ORDER, Crossing
 from .decisions import judge, plan
+from .limits import Limits
+from .location import choose
 from .past import Pieces
 from .problem import Problem
 from .solution import SolveStatus
 from .state import Counts, Entry, State, first_state
-from .step import Stretch
+from .step import Cut, Memory, advance, finish
+from .stretch import Stretch
+from .switching import watch
 
 # Outputs are evaluated in blocks of about this many numbers, which cost no more than one.
 BLOCK = 8
@@ -28,60 +33,112 @@ class Outputs(NamedTuple):
     done: Int[Array, ""]
 
 
-def integrate(problem: Problem, max_steps: int, window: int, log: bool = False) -> tuple[State, Outputs]:
+def integrate(problem: Problem, limits: Limits, log: bool = False) -> tuple[State, Outputs]:
     """The last state and the outputs, which are NaN from where a failed solve stopped.
 
     Under vmap all members go round until the last is done, and those that are done stand still. JAX would
     otherwise copy all their buffers at every step.
     """
 
-    def going(state: State) -> Bool[Array, ""]:
-        return (state.t < problem.end) & (state.status == 0) & (state.counts.num_steps < max_steps)
+    def unfinished(state: State) -> Bool[Array, ""]:
+        return (state.t < problem.end) & (state.status == 0) & ~state.stopped
 
-    def advance(carry: tuple[State, Outputs]) -> tuple[State, Outputs]:
-        state = _attempt(problem, carry[0].flush(), going(carry[0]))
+    def going(state: State) -> Bool[Array, ""]:
+        return unfinished(state) & (state.counts.num_steps < limits.steps)
+
+    def turn(carry: tuple[State, Outputs]) -> tuple[State, Outputs]:
+        state = _attempt(problem, limits, carry[0].flush(), going(carry[0]))
         return state, _read_off(ts, state, carry[1])
 
-    ts, state = problem.ts, first_state(problem, window, log)
+    ts, state = problem.ts, first_state(problem, limits.tape if log else limits.ring, limits.events, log)
     # The padding is no failure, and must not trip jax_debug_nans.
     xs = jnp.where(ts[:, None] == jnp.inf, 0, jnp.full_like(state.x[:1], jnp.nan))
     outputs = _read_off(ts, state, Outputs(xs, jnp.zeros(len(ts), jnp.int32) if log else None, jnp.int32(0)))
-    state, outputs = lax.while_loop(lambda carry: unvmap_any(going(carry[0])), advance, (state, outputs))
-    unfinished = (state.status == 0) & (state.t < problem.end)
-    return state.flush()._replace(
-        status=jnp.where(unfinished, int(SolveStatus.MAX_STEPS), state.status)
-    ), outputs
+    state, outputs = lax.while_loop(lambda carry: unvmap_any(going(carry[0])), turn, (state, outputs))
+    status = jnp.where(unfinished(state), int(SolveStatus.MAX_STEPS), state.status)
+    return state.flush()._replace(status=status), outputs
 
 
-def _attempt(problem: Problem, state: State, going: Bool[Array, ""]) -> State:
-    stretch = Stretch.between(problem.equation, state.marks, problem.resolution(state.t))
+def _attempt(problem: Problem, limits: Limits, state: State, going: Bool[Array, ""]) -> State:
+    equation, switching, memory = problem.equation, state.switching, Memory(state.past, state.near)
+    modes, differentiated = switching and switching.held, equation.probe is not None
+    stretch = Stretch.between(equation, state.marks, modes, problem.resolution(state.t))
     end = plan(*lax.stop_gradient((problem, stretch, state)))
-    step, reading = stretch.step(state.past, state.t, state.x, end, state.near)
+
+    def scale(size: Array) -> Array:
+        noise = state.noise * (end - state.t).astype(size.dtype)
+        return problem.control.scale(size, jnp.maximum(state.peak, size), noise)
+
+    step, reading = advance(stretch, memory, state.t, state.x, end, _guess(state), scale)
     piece = Pieces(jnp.stack([state.t, end]), step.polynomial)
-    advances, repeats, encounter, peak, pace, status = judge(
-        *lax.stop_gradient((problem, stretch, state, step, piece, reading))
-    )
-    advances, repeats, status = going & advances, going & repeats, jnp.where(going, status, state.status)
+    patience = limits.patience and jnp.minimum(limits.patience, limits.steps - state.counts.num_steps)
+    verdict = judge(*lax.stop_gradient((problem, stretch, state, step, piece, reading, patience)))
+    x, slope, cut = step.x, lax.stop_gradient(step.slope), None
+    if switching is not None:
+        verdict, cut, x, slope, switching = watch(
+            *lax.stop_gradient((problem, stretch, state, piece, x, verdict))
+        )
+    advances, repeats = going & verdict.advances, going & verdict.repeats
+    cut = cut and choose(advances, cut, Cut(cut.t, -1, -1))
 
-    t, x = end, step.x
-    crossing = state.marks.crossing(advances & encounter.meets, encounter.forward)
-    if len(x) > 1:  # The probe is there, so this is being differentiated, and the breakpoints move.
-        t, x = stretch.follow(step, piece, crossing, take(state.marks.times, crossing.mark))
-    marks = state.marks.cross(crossing, t, stretch.resolution)
+    meets, forward, *_ = verdict.encounter
+    crossing = state.marks.crossing(advances & meets, forward, singly=differentiated)
+    moving = (crossing, take(state.marks.times, crossing.mark), problem.instant) if differentiated else None
+    t, before, x, _ = finish(stretch, memory, piece, x, cut, moving)
+    order, own = _roughness(problem, crossing, cut)
+    marks = state.marks.cross(crossing, t, order, own | (t - state.marks.newest[0] > stretch.resolution))
 
-    t, x, slope, peak, near = jax.tree.map(
-        lambda new, old: jnp.where(advances, new, old),
-        (t, x, lax.stop_gradient(step.slope), peak, reading.numbers[-1]),
+    occurrences, stopped, row = state.occurrences, state.stopped, jnp.int32(0)
+    if cut is not None and occurrences is not None:
+        row, occurrences = occurrences.row(cut.event), occurrences.add(cut.event, t, before[0])
+        stopped |= jnp.array([False, *(reset is None for reset in equation.resets)])[cut.event + 1]
+    added = jnp.where(marks.last > state.marks.last, marks.last, 0)
+    entry = Entry(state.marks.passed, advances, crossing, added, cut and (modes, cut, row))
+    t, x, slope, peak, near = choose(
+        advances,
+        (t, x, slope, verdict.peak, reading.numbers[-1]),
         (state.t, state.x, state.slope, state.peak, state.near),
     )
-    rejected = going & ~advances & ~repeats
-    counts = jax.tree.map(jnp.add, state.counts, Counts(going, advances, rejected, crossing.happened))
-    entry = Entry(
-        state.marks.passed, advances, crossing, jnp.where(marks.last > state.marks.last, marks.last, 0)
+    broken = crossing.happened if cut is None else crossing.happened | (cut.guard >= 0)
+    counts = jax.tree.map(jnp.add, state.counts, Counts(going, advances, going & verdict.rejected, broken))
+    return State(
+        t=t,
+        x=x,
+        slope=slope,
+        peak=peak,
+        noise=verdict.noise,
+        past=state.past.append(piece, advances | repeats),
+        marks=marks,
+        near=near,
+        pace=verdict.pace,
+        counts=counts,
+        status=jnp.where(going, verdict.status, state.status),
+        log=state.log and jax.tree.map(lambda log, y: put(log, state.past.total, y), state.log, entry),
+        switching=switching,
+        occurrences=occurrences,
+        stopped=stopped,
     )
-    log = state.log and jax.tree.map(lambda log, y: put(log, state.past.total, y), state.log, entry)
-    past = state.past.append(piece, advances | repeats)
-    return State(t, x, slope, peak, past, marks, near, pace, counts, status, log)
+
+
+def _guess(state: State) -> Pieces:
+    """An implicit step first tries the latest piece, carried on. After a failure it starts from rest."""
+    span, polynomial = state.past.latest
+    return Pieces(span, jnp.where(state.pace.rejections > 0, 0, polynomial))
+
+
+def _roughness(problem: Problem, crossing: Crossing, cut: Cut | None) -> tuple[Array, Array]:
+    """The lowest derivative that jumps where a step ends, and whether that is a jump of the step's own.
+
+    A neutral equation reads the slope, so its marks count from that, and a delay does not smooth them.
+    """
+    equation = problem.equation
+    smoothing = int(not equation.neutral)
+    order = jnp.where(crossing.happened, crossing.order + smoothing, HIGHEST_ORDER + 1)
+    if cut is None:
+        return order, jnp.bool(False)
+    switches = (cut.guard >= 0) & (cut.guard < sum(equation.switch_counts))
+    resets = cut.event >= 0
+    return jnp.where(resets, 0, jnp.where(switches, smoothing, order)), resets | (switches & equation.neutral)
 
 
 def _read_off(ts: Float[Array, " outputs"], state: State, outputs: Outputs) -> Outputs:

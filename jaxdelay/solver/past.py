@@ -7,8 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from ..compiled.buffers import put, take
-from .runge_kutta import DEGREE
+from ..compiled.buffers import gather, put, take
 
 # How many pieces a search looks at without a branch.
 STRIDE = 3
@@ -30,14 +29,23 @@ class Pieces(NamedTuple):
             mean = coefficient + theta * mean
         return x + elapsed * mean
 
+    def slope(self, t: Float[Array, "*pieces"]) -> Float[Array, "*pieces copies n"]:
+        return jax.jvp(self, (t,), (jnp.ones_like(t),))[1]
+
     def copies(self, count: int) -> Pieces:
         """The pieces for the first `count` copies of the state."""
         return Pieces(self.span, self.polynomial[..., :count, :])
 
-    def take(self, index: Int[Array, "*index"]) -> Pieces:
-        """The pieces with these numbers, from a ring whose size is a power of two."""
+    def take(self, index: Int[Array, "*index"], sources: Int[Array, " last"] | None = None) -> Pieces:
+        """The pieces with these numbers, from a ring whose size is a power of two.
+
+        With `sources`, each has only one component.
+        """
         slot = index & (len(self.span) - 1)
-        return Pieces(take(self.span, slot), take(self.polynomial, slot))
+        if sources is None:
+            return Pieces(take(self.span, slot), take(self.polynomial, slot))
+        every = slice(None)
+        return Pieces(take(self.span, slot), gather(self.polynomial, slot, every, every, sources)[..., None])
 
 
 class Past(NamedTuple):
@@ -52,9 +60,9 @@ class Past(NamedTuple):
     total: Int[Array, ""]
 
     @classmethod
-    def start(cls, t: Float[Array, ""], x: Float[Array, "copies n"], size: int) -> Past:
+    def start(cls, t: Float[Array, ""], x: Float[Array, "copies n"], size: int, degree: int) -> Past:
         """A past whose only piece is the point (t, x)."""
-        point = Pieces(jnp.stack([t, t]), jnp.stack([x] + [jnp.zeros_like(x)] * DEGREE))
+        point = Pieces(jnp.stack([t, t]), jnp.stack([x] + [jnp.zeros_like(x)] * degree))
         return cls(Pieces(*(jnp.zeros((size, *y.shape), y.dtype) for y in point)), point, jnp.int32(1))
 
     def append(self, piece: Pieces, keep: Bool[Array, ""]) -> Past:

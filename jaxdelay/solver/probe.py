@@ -5,76 +5,47 @@ parameter of zero hides a fast input. So a solve that is being differentiated al
 one arbitrary change in the history and the parameters, and controls the error of that too.
 """
 
-from collections.abc import Callable
-from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array
+from jaxtyping import Array, Float
 
-from ..compiled.fusion import operations
-from ..signals import Segment, Signal
-from .problem import Problem
-
-
-def with_probe(varied: Problem, fixed: Problem) -> Problem:
-    """The problem with the probe. `varied` is None at the leaves that the derivative holds fixed."""
-    problem = eqx.combine(varied, fixed)
-    equation, moves = problem.equation, varied.equation
-    change, history = arbitrary(equation.x0), equation.history
-    history = _History(history, change) if callable(history) else jnp.concatenate([history, change])
-    changes = jax.tree.map(lambda y, v: v if v is None else arbitrary(y), equation.rhs, moves.rhs)
-    signals = [
-        _with_change(signal, v.values is not None)
-        for signal, v in zip(equation.signals, moves.signals, strict=True)
-    ]
-    rhs, x0 = _Rhs(equation.rhs, changes), jnp.concatenate([equation.x0, change])
-    return problem._replace(equation=replace(equation, rhs=rhs, history=history, x0=x0, signals=signals))
+from ..compiled.switches import Switched
+from ..signals import Signal
 
 
-def _with_change(signal: Signal, varied: bool) -> Signal:
-    """A signal that carries the change in its values along a last axis."""
-    return Signal(signal.ts, jnp.stack([signal.values, varied * arbitrary(signal.values)], -1), signal.hold)
+class Probe(NamedTuple):
+    """The change in the history, and in those arrays of the right-hand side that are varied."""
 
+    history: Float[Array, " n"]
+    rhs: Switched
 
-class _History(eqx.Module):
-    history: Callable[[Array], Array]
-    change: Array
+    @classmethod
+    def of(cls, rhs: Switched, varied: Switched, x0: Float[Array, " n"]) -> Probe:
+        return cls(arbitrary(x0), jax.tree.map(lambda y, v: v if v is None else arbitrary(y), rhs, varied))
 
-    def __call__(self, t: Array) -> Array:
-        return jnp.concatenate([self.history(t), self.change])
-
-
-class _Rhs(eqx.Module):
-    rhs: Any
-    change: Any
-
-    def __call__(self, t: Array, x: Array, lagged: Array, segments: list[Segment]) -> Array:
-        def copy(k: int) -> tuple[Array, Array, list[Segment]]:
-            return (
-                x[k : k + 1],
-                lagged[:, k : k + 1],
-                [Segment(s.ts * (1 - k), s.values[..., k]) for s in segments],
-            )
-
-        value = self.rhs(t, *copy(0))
-        if any(op.primitive.name == "custom_vjp_call" for op in operations(self.rhs.program.jaxpr)):
-            return jnp.concatenate([value, jnp.zeros_like(value)])  # Probing needs forward mode.
-        # The probe itself is never differentiated.
-        rhs, time, point, change = lax.stop_gradient((self.rhs, t, copy(0), copy(1)))
-        varied = jax.tree.map(lambda y, change: None if change is None else y, rhs, self.change)
+    def response(self, rhs: Switched, t: Array, point: Any, change: Any, modes: Array) -> Float[Array, " n"]:
+        """The change in the slope at `point`. It is never differentiated itself."""
+        if rhs.function.uses("custom_vjp_call"):  # Probing needs forward mode.
+            return jnp.zeros_like(self.history)
+        rhs, t, point, change = lax.stop_gradient((rhs, t, point, change))
+        varied = jax.tree.map(lambda y, change: None if change is None else y, rhs, self.rhs)
         _, response = jax.jvp(
-            lambda varied, point: eqx.combine(varied, rhs)(time, *point),
+            lambda varied, point: eqx.combine(varied, rhs)(t, *point, modes=modes)[0],
             (varied, point),
-            (self.change, change),
+            (self.rhs, change),
         )
         # Nor may it fail the solve, by growing without bound or where f has no derivative.
-        response = jnp.where(jnp.abs(response) < np.finfo(x.dtype).max ** 0.75, response, 0)
-        return jnp.concatenate([value, response])
+        return jnp.where(jnp.abs(response) < np.finfo(response.dtype).max ** 0.75, response, 0)
+
+
+def with_change(signal: Signal, varied: bool) -> Signal:
+    """A signal that carries the change in its values along a last axis."""
+    return Signal(signal.ts, jnp.stack([signal.values, varied * arbitrary(signal.values)], -1), signal.hold)
 
 
 def arbitrary(value: Array) -> Array:

@@ -1,15 +1,14 @@
-"""The Dormand-Prince 5(4) pair with an interpolant of order five. It knows nothing about delays.
+"""The Dormand-Prince 5(4) pair with an interpolant of order five. It knows nothing about delays."""
 
-Another stepper needs the same names: `NODES`, `DEGREE`, and a `step` that returns a `Step`.
-"""
-
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Float
+from jaxtyping import Array
+
+from .stepper import Field, Step, Stepper
 
 # The last two stages serve the interpolant. They repeat earlier nodes, which saves looking back again.
 NODES = np.array([0, 1 / 5, 3 / 10, 4 / 5, 8 / 9, 1, 1, 1 / 5, 4 / 5])
@@ -64,39 +63,32 @@ _WEIGHTS = np.array(
 _POLYNOMIAL = _quintic()
 
 
-class Step(NamedTuple):
-    x: Float[Array, "*state"]
-    slope: Float[Array, "*state"]
-    error: Float[Array, "*state"]
-    # x(t + θh) = polynomial[0] + θh (polynomial[1] + θ polynomial[2] + θ² polynomial[3] + ...)
-    polynomial: Float[Array, "degree+1 *state"]
-
-
-def step(slope_at: Callable[[Any, Array], Any], x: Array, h: Array, unroll: bool) -> tuple[Step, Any]:
-    """Advance by `h`, where `slope_at(stage, x)` gives the derivative at `NODES[stage]` and a side result.
-
-    Unrolled stages run faster. A loop compiles faster, and returns the side results of all stages.
-    """
+def _step(field: Field, x: Array, h: Array) -> tuple[Step, Any]:
+    """Unrolled stages run faster. A loop compiles faster, and returns what all the stages read."""
 
     def stage(slopes: Array, item: Any) -> tuple[Array, Any]:
         number, weights = item
-        slope, side = slope_at(number, x + h * sum(weights[k] * slopes[k] for k in range(len(NODES) - 1)))
+        slope, side = field.at(number, x + h * sum(weights[k] * slopes[k] for k in range(len(NODES) - 1)))
         return lax.dynamic_update_index_in_dim(slopes, slope, number, 0), side
 
     slopes: Any = []
-    if unroll:
+    if field.unroll:
         for number, weights in enumerate(_WEIGHTS):
-            slope, sides = slope_at(number, x + h * _combine(weights, slopes) if number else x)
+            slope, sides = field.at(number, x + h * _combine(weights, slopes) if number else x)
             slopes.append(slope)
     else:
         blank = jnp.zeros((len(NODES), *x.shape), x.dtype)
         slopes, sides = lax.scan(stage, blank, (np.arange(len(NODES)), _WEIGHTS.astype(x.dtype)))
     polynomial = jnp.stack([x, slopes[0], *(_combine(weights, slopes) for weights in _POLYNOMIAL[1:])])
-    return Step(
-        x + h * _combine(_MEAN, slopes), slopes[_END], h * _combine(_ERROR, slopes), polynomial
-    ), sides
+    # Two stages lie at the end of the step, so their difference shows the Jacobian (Hairer and Wanner).
+    response = h * _combine(_MEAN - _WEIGHTS[_END - 1], slopes), h * (slopes[_END] - slopes[_END - 1])
+    error = h * _combine(_ERROR, slopes)
+    return Step(x + h * _combine(_MEAN, slopes), slopes[_END], error, polynomial, response=response), sides
 
 
 def _combine(weights: np.ndarray, slopes: Sequence[Array]) -> Array:
     first, *rest = (weight * slopes[k] for k, weight in enumerate(weights.tolist()) if weight)
     return sum(rest, first)
+
+
+DORMAND_PRINCE = Stepper(NODES, DEGREE, 5, _step)

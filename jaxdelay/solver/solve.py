@@ -1,42 +1,58 @@
 """The entry point: check the arguments, pose the problem, and run it with enough room."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array
+from jax import lax
+from jaxtyping import Array, ArrayLike, PRNGKeyArray
 
 from .. import checks
-from ..compiled.buffers import padded
-from ..compiled.closures import Static
-from ..results import JaxdelayError, is_traced
-from .derivatives import run
-from .limits import Limits, require_room
+from ..compiled.buffers import padded, standard_length
+from ..compiled.staging import visible
+from ..results import JaxdelayError, Result, is_traced
+from .decisions import LONGEST_STEP
+from .derivatives import Outcome, run
+from .distributed import MOST_NODES, refined, rules_among, shortfall
+from .events import Event, RightHandSide, as_events
+from .functions import Functions, traced_functions
+from .limits import Limits, Method, require_room
 from .problem import Control, Problem
-from .solution import Solution
+from .radau import RADAU
+from .runge_kutta import DORMAND_PRINCE
+from .solution import Solution, SolveStatus
+from .stochastic import solve_with_noise
 from .tracing import pose
 
 MOST_STEPS = 2**30
 
 
 def solve(
-    f: Callable[[Array, Array, Array, Any], Any],
+    f: RightHandSide,
     history: Any,
     ts: Any,
     tau: Any,
     args: Any = None,
     *,
-    x0: Any = None,
-    rtol: Any = None,
-    atol: Any = None,
-    dt: Any = None,
-    jumps: Any = (),
+    x0: ArrayLike | None = None,
+    method: str | None = None,
+    neutral: bool = False,
+    sources: ArrayLike | None = None,
+    events: Event | Sequence[Event] | None = None,
+    diffusion: RightHandSide | None = None,
+    key: PRNGKeyArray | int | None = None,
+    rtol: ArrayLike | None = None,
+    atol: ArrayLike | None = None,
+    dt: ArrayLike | None = None,
+    jumps: ArrayLike | Sequence[float] | None = None,
     dense: bool = False,
     max_steps: int | None = None,
     window: int | None = None,
+    max_events: int | None = None,
     throw: bool = True,
 ) -> Solution:
     """Solve x'(t) = f(t, x, lagged, args), where lagged[k] = x(t - tau[k]), from ts[0] to ts[-1].
@@ -49,52 +65,133 @@ def solve(
         history: The state up to ts[0]: a constant, a function of t, or a `Signal`. It sets the precision.
         ts: The output times, in increasing order. Only the first and the last affect the steps.
         tau: The delays: a number, a vector, a `Signal`, or a function of (t, x, args). They may be zero.
-        args: Any pytree. New floats and arrays in it do not recompile; new integers do.
+            For a matrix, lagged[i, j] is x[j](t - tau[i, j]).
+        args: Any pytree. New numbers in it, or in what the functions close over, compile nothing.
         x0: The state at ts[0], if it differs from the end of the history.
+        method: "explicit" or "stiff". By default the solver notices stiffness, and changes by itself.
+        neutral: Whether `lagged` is the pair of the delayed states and their derivatives.
+        sources: Integers shaped like `tau`, for a network: lagged[e] is x[sources[e]](t - tau[e]).
+        events: An `Event` or several, which stop the solve or reset the state.
+        diffusion: g(t, x, lagged, args) in Itô's dx = f dt + g dW, of shape (n,) or (n, k). It needs `dt`.
+        key: A JAX random key or a seed, which decides the noise.
         rtol: The relative tolerance of each step: by default 1e-8, or 1e-5 in single precision.
         atol: The absolute tolerance, for all states or for each. By default it is rtol / 1000 of each state's
             largest size so far, so that it needs no units.
         dt: A fixed step, in place of the control of the error. Steps still end at discontinuities.
-        jumps: Times at which `f` or the history jumps. The jumps of a `Signal` need not be listed.
+        jumps: Times at which `f` or the history jumps. Only those hidden in a callback or a while loop need it.
         dense: Whether to keep the whole solution, for `Solution.evaluate`.
         max_steps: The most steps to try. The default is 4 million, but under jit or vmap it is 16,383 for a
             derivative or for dense output.
         window: How many steps to keep for the delays, by default 4,096. A plain call grows it as needed.
+        max_events: How many events to record, by default 1,024. A plain call grows it as needed.
         throw: Whether a failure raises an error. Otherwise it shows in `Solution.result`.
     """
-    if not callable(f):
-        raise JaxdelayError(f"f must be a function of (t, x, lagged, args), but is {type(f).__name__}.")
-    ts = checks.times(ts)
-    inputs = (
-        f,
-        history if callable(history) else _constant_history(history),
-        ts[0],
-        tau if callable(tau) else _constant_delays(tau),
-        args,
-        None if x0 is None else checks.real_array("x0", x0, finite=False),
-        checks.real_array("jumps", jumps).reshape(-1),
+    ts, events = checks.times(ts), as_events(events)
+    if method not in (None, "explicit", "stiff"):
+        raise JaxdelayError(f'method must be "explicit", "stiff" or None, but is {method!r}.')
+    if neutral and any(event.reset for event in events):
+        raise JaxdelayError(
+            "A neutral equation cannot be reset, since the derivative of a jump is an impulse. Stop at the event."
+        )
+    given = {"x0": x0, "sources": sources, "neutral": neutral, "events": events, "diffusion": diffusion}
+    functions = traced_functions(f, history, tau, args, **given)
+    control, n = _control(rtol, atol, dt, functions.state.size), functions.state.size
+    jumps = checks.real_array("jumps", () if jumps is None else jumps).reshape(-1)
+    require_room(len(ts), n, "outputs", "Ask for fewer times")
+    max_steps, window, max_events = (
+        None if count is None else checks.count(name, count, MOST_STEPS)
+        for name, count in {"max_steps": max_steps, "window": window, "max_events": max_events}.items()
     )
-    numbers, rest = eqx.partition(inputs, lambda leaf: isinstance(leaf, float) or eqx.is_array(leaf))
-    equation = pose(numbers, Static(rest))
-    problem = Problem(equation, ts, ts[-1], _control(rtol, atol, dt, equation.x0.size))
-    require_room(len(ts), equation.x0.size, "outputs", "Ask for fewer times")
-    max_steps = None if max_steps is None else checks.count("max_steps", max_steps, MOST_STEPS)
-    window = None if window is None else checks.count("window", window, MOST_STEPS)
-    if not is_traced(problem):
-        # Padded, so that other outputs and signals of a similar length need no new program.
-        problem = problem._replace(equation=equation.padded(), ts=padded(ts, np.inf))
+    if diffusion is not None:
+        options = {'method="stiff"': method == "stiff", "neutral": neutral, "events": events, "dense": dense}
+        options |= {"jumps": len(jumps), "rtol": rtol is not None, "atol": atol is not None}
+        if given := [name for name, used in options.items() if used]:
+            raise JaxdelayError(
+                f"Noise takes fixed Euler-Maruyama steps, and does not go with {given[0]}. Leave one out."
+            )
+        solution = solve_with_noise(functions, ts, control.dt, key, max_steps, window)
+        return solution.result.raise_if_failed(solution) if throw else solution
+    if key is not None:
+        raise JaxdelayError("A key decides the noise, but there is none. Pass diffusion, or leave key out.")
 
-    limits: Limits | None = Limits.of(problem.equation, max_steps, window, bool(dense))
-    while limits:
-        xs, pieces, stats, result = run(problem, limits)
-        times, xs = _cut(ts, xs)
-        solution = Solution(times, xs, stats, result, pieces, equation.history if dense else None)
-        if is_traced(result.code):  # Under jit or vmap there is only one try.
+    def attempt(functions: Functions) -> Solution:
+        problem = Problem(pose(functions, ts[0], jumps), ts, ts[-1], control)
+        return _with_room(problem, method, max_steps, window, max_events, bool(dense))
+
+    solution, factor = attempt(functions), 1
+    rules = rules_among(functions.tau) if dt is None and functions.sources is None else []
+    while rules:
+        lack = shortfall(rules, _frequency(solution, control)) / factor
+        if (needed := visible(lack)) is not None and not needed > 1:
             break
-        if not (status := int(result.code)):
-            return solution
-        limits = limits.grown(status, int(stats["num_steps"]), more_steps=max_steps is None)
-    return result.raise_if_failed(solution) if throw else solution
+        if needed is None or (factor := factor * math.ceil(2 * needed)) * rules[0].nodes > MOST_NODES:
+            code = jnp.where(
+                solution.result.ok & (lack > 1), int(SolveStatus.TOO_FEW_NODES), solution.result.code
+            )
+            xs = jnp.where(code == SolveStatus.TOO_FEW_NODES, jnp.nan, solution.xs)
+            solution = replace(solution, xs=xs, result=Result(code, SolveStatus))
+            break
+        finer, projection = refined(functions.tau, rules, factor)
+        solution = attempt(traced_functions(f, history, finer, args, projection=projection, **given))
+    return solution.result.raise_if_failed(solution) if throw else solution
+
+
+def _with_room(
+    problem: Problem,
+    method: str | None,
+    max_steps: int | None,
+    window: int | None,
+    max_events: int | None,
+    dense: bool,
+) -> Solution:
+    """Try again with more room, or with the stiff formula. Under jit or vmap there is only one try."""
+    ts = problem.ts
+    if not (traced := is_traced(problem)):
+        # Padded, so that other outputs and signals of a similar length need no new program.
+        problem = problem._replace(equation=problem.equation.padded(), ts=padded(ts, np.inf))
+    # A derivative that is not under jit or vmap still shows its values to the host.
+    equation, abstract = problem.equation, traced and is_traced(lax.stop_gradient(problem))
+    chosen = Method.of(method, equation, problem.control.dt is not None, abstract)
+    limits: Limits | None = Limits.of(equation, chosen, max_steps, window, max_events, dense)
+    while limits:
+        outcome = run(problem, limits=limits)
+        if abstract:
+            break
+        if (
+            equation.directions
+            and not max_events
+            and (count := int(outcome.stats["num_events"])) > limits.events
+        ):
+            limits = limits._replace(events=standard_length(count))
+        elif status := int(outcome.result.code):
+            limits = limits.grown(status, int(outcome.stats["num_steps"]), more_steps=max_steps is None)
+        else:
+            break
+    return _solution(outcome, ts, equation.history if dense else None, abstract)
+
+
+def _frequency(solution: Solution, control: Control) -> Array:
+    """The angular frequency of a sinusoid that would take as many steps."""
+    stats, power = solution.stats, jnp.where(solution.stats["stiff"], RADAU.power, DORMAND_PRINCE.power)
+    # A step across the kink at the start is cut short, as is one at a breakpoint.
+    steps = (
+        stats["num_accepted_steps"]
+        - stats["num_breakpoints"]
+        - stats["num_rejected_steps"]
+        - 2 / LONGEST_STEP
+    )
+    turn = 0.7 * power * control.relative(solution.xs.dtype) ** (1 / power)
+    return turn * steps / (solution.ts[-1] - solution.ts[0])
+
+
+def _solution(outcome: Outcome, ts: Array, history: Any, abstract: bool) -> Solution:
+    xs, pieces, events, indices, reached, stats, result = outcome
+    happened: Any = np.zeros(0), np.zeros((0, xs.shape[1]), xs.dtype), np.zeros(0, np.int32)
+    if events is not None:
+        count = None if abstract else int(stats["num_events"])
+        # A slice of each new length would be compiled, so the host cuts what it can.
+        happened = [(y if is_traced(y) else np.asarray(y))[:count] for y in (*events, indices)]
+    return Solution(*_cut(ts, xs), *happened, stats, result, pieces, history, pieces and reached)
 
 
 @jax.jit
@@ -107,19 +204,6 @@ def _control(rtol: Any, atol: Any, dt: Any, states: int) -> Control:
     if atol is not None and atol.shape not in ((), (1,), (states,)):
         raise JaxdelayError(f"atol must be a number or have shape ({states},), but has {atol.shape}.")
     return Control(_positive("rtol", rtol, zero=True), atol, _positive("dt", dt))
-
-
-def _constant_history(history: Any) -> Any:
-    array = checks.real_array("history", history, finite=False)
-    return array.astype(np.float32) if getattr(history, "dtype", None) == np.float32 else array
-
-
-def _constant_delays(tau: Any) -> Any:
-    """The delays as a vector. Their values are left to the solver, which can report through `result`."""
-    delays = checks.real_array("tau", tau, finite=False)
-    if delays.ndim:
-        checks.delays(np.zeros(delays.shape))
-    return delays.reshape(-1)
 
 
 def _positive(name: str, value: Any, zero: bool = False) -> Any:

@@ -1,150 +1,109 @@
-"""From the arguments of `solve` to an `Equation`, with their shapes checked.
+"""From the traced functions to an `Equation`, with the signals that `f` reads brought to light.
 
 This is compiled apart from the loop, which takes far longer to compile and is shared by all equations that
 trace the same way, whatever the lengths of their signals.
 """
 
-from collections.abc import Callable, Sequence
-from functools import partial
-from typing import Any
+import math
+from collections.abc import Sequence
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.extend.core import get_opaque_trace_state
-from jax.interpreters.partial_eval import dce_jaxpr
 from jaxtyping import Array, Float
 
-from ..compiled.closures import Static
-from ..compiled.traced import call, trace
-from ..results import JaxdelayError
-from ..signals import FindSegment, Segment, Signal, intercept, listening
+from ..compiled.programs import Operation, Slots
+from ..compiled.switches import Switched, is_switch
+from ..compiled.traced import Traced, bounded_jit
+from ..signals import Signal, segment_name
 from .breakpoints import Rough, highest_order
+from .functions import Functions
 from .problem import Equation
 
+# A network of more delays leaves the kink at the start to the control of the error.
+FEW_EDGES = 64
+# Switches and events can add any number of marks. They are given as many echoes as this many samples.
+MANY_MARKS = 1000
 
-@partial(jax.jit, static_argnums=1)
-def pose(numbers: Any, static: Static) -> Equation:
-    """`numbers` and `static` are the two halves of (f, history, t0, tau, args, x0, jumps)."""
-    f, history, t0, tau, args, x0, jumps = eqx.combine(numbers, static.tree)
-    # The signals within a jitted function would be out of sight.
-    f = getattr(f, "__wrapped__", f) if isinstance(f, jax.stages.Wrapped) else f
 
-    def slope(t: Array, x: Array, lagged: Array) -> Array:
-        return _vector("f", call("f", f, t, x[0], lagged[:, 0], args), x.size).astype(x.dtype)[None]
+@bounded_jit
+def pose(functions: Functions, t0: Float[Array, ""], jumps: Float[Array, " jumps"]) -> Equation:
+    f, history, tau = functions.f, functions.history, functions.tau
+    lookups = _timed_lookups(f)
+    samples = _part(f, [slot for lookup, _ in lookups for slot in lookup.inputs[:2]])(t0)
+    signals = [Signal(*samples[2 * k : 2 * k + 2], hold) for k, (_, hold) in enumerate(lookups)]
+    reads = _part(f, [lookup.inputs[2] for lookup, _ in lookups])
+    shapes = tuple(lookup.takes[2][0] for lookup, _ in lookups)
 
-    with listening() as heard:
-        past, start = _history(static, history, t0, x0)
-        delays = _delays(static, tau, t0, start[0], args)
-        count = len(jax.eval_shape(lambda: delays(t0, start[0])) if callable(delays) else delays)
-        example = t0, start, jnp.zeros((count, *start.shape), start.dtype)
-        reader = _Reader(slope, example)
-    signals = trace(static, lambda t: [signal for signal, _ in reader.calls(t)], t0)(t0)
-    reads = trace(static, lambda t: [at for _, at in reader.calls(t)], t0)
-    rhs = trace(static, reader, *example, list(map(Signal.segment, signals, reads(t0), strict=True)))
-    static.traced()
+    # The samples around each read become further arguments, which stay the same during a step.
+    block, taken = f.program.block, {lookup.outputs for lookup, _ in lookups}
+    inputs = block.inputs + tuple(slot for lookup, _ in lookups for slot in lookup.outputs)
+    operations = tuple(operation for operation in block.operations if operation.outputs not in taken)
+    rhs = Switched.of(f.cut(block._replace(inputs=inputs, operations=operations), f.program.outputs))
+    history, tau = (Switched.of(one) if isinstance(one, Traced) else one for one in (history, tau))
 
-    # Any signal that is read in another way is taken to be read at t, by `f` or in the history.
-    given = [leaf for leaf in jax.tree.leaves((tau, args), is_leaf=_is_signal) if _is_signal(leaf)]
-    others = {id(signal): signal.ts for signal in given + [each for each in heard if each is not history]}
-    unread = [ts for key, ts in others.items() if key not in map(id, reader.called)]
-    jumps = jnp.sort(jnp.concatenate([jumps, *unread]))
+    jumps = jnp.sort(jumps)
     beginnings = _beginnings(t0, jumps, history)
-    sources = sum(map(len, [jumps, beginnings.times[1:], *(signal.ts for signal in signals)]))
-    order = highest_order(sources, count)
-    return Equation(rhs, past, delays, t0, start, signals, reads, reader.counts, jumps, beginnings, order)
+    count = math.prod(tau.function.shapes.shape if isinstance(tau, Switched) else tau.shape)
+    marks = sum(map(len, [jumps, beginnings.times[1:], *(signal.ts for signal in signals)]))
+    switches = sum(one.size for one in (rhs, history, tau) if isinstance(one, Switched))
+    # Only a jump of the state itself needs the steps to end wherever an edge brings it round.
+    rough = functions.x0 is not None or functions.neutral or any(functions.resets) or len(jumps) > 0
+    rough |= history.size > 0 if isinstance(history, Switched) else getattr(history, "hold", False)
+    return Equation(
+        rhs=rhs,
+        history=history,
+        tau=tau,
+        sources=functions.sources,
+        resets=functions.resets,
+        t0=t0,
+        x0=functions.start(t0)[None],
+        signals=signals,
+        reads=reads,
+        jumps=jumps,
+        beginnings=beginnings,
+        read_shapes=shapes,
+        directions=functions.directions,
+        neutral=functions.neutral,
+        tracked=rough or functions.sources is None or count <= FEW_EDGES,
+        highest_order=highest_order(marks + MANY_MARKS * bool(switches or functions.resets), count),
+    )
 
 
-def _history(static: Static, history: Any, t0: Array, x0: Any) -> tuple[Any, Float[Array, "1 n"]]:
-    """The history as a function or a constant, and the first state."""
-    first = _vector("history", call("history", history, t0) if callable(history) else history)
-    dtype = jnp.promote_types(first.dtype, jnp.float32) if eqx.is_inexact_array(first) else float
-    start = (first if x0 is None else _vector("x0", x0, first.size)).astype(dtype)[None]
-    if _is_signal(history):
-        return Signal(history.ts, history.values.reshape(-1, *start.shape), history.hold), start
-    if callable(history):
-        return trace(static, lambda t: _vector("history", history(t)).astype(dtype)[None], t0), start
-    return first.astype(dtype)[None], start
+def _timed_lookups(f: Traced) -> list[tuple[Operation, bool]]:
+    """The reads of signals at times that are smooth functions of t alone, and whether each is held.
+
+    A step needs only two samples of such a signal. Any other read is a switch like the rest.
+    """
+    (t, *others), found = f.program.block.inputs, []
+    timed, irregular = {t}, set(others)
+    for operation in f.program.block.operations:
+        inputs, ranks = operation.inputs, [len(shape) for shape, _ in operation.takes]
+        moves, regular = not timed.isdisjoint(inputs), irregular.isdisjoint(inputs)
+        for hold in False, True:
+            # Under vmap the ranks are not those in the name.
+            if moves and regular and operation.name == segment_name(hold, *ranks):
+                found += [(operation, hold)] * timed.isdisjoint(inputs[:2])
+        if not regular or (moves and (operation.bodies or is_switch(operation))):
+            irregular.update(operation.outputs)
+        elif moves:
+            timed.update(operation.outputs)
+    return found
 
 
-def _delays(static: Static, tau: Any, t0: Array, x0: Array, args: Any) -> Any:
-    if not callable(tau):
-        return tau
+def _part(f: Traced, slots: Sequence[int]) -> Traced:
+    """Some of the values within `f`, as a function of t."""
+    outputs: Slots = tuple(slots)
+    block = f.program.block
+    quiet = tuple(operation for operation in block.operations if not operation.acts)
+    part = block._replace(inputs=block.inputs[:1], operations=quiet, outputs=outputs)
+    return f.cut(part, jax.tree.structure(list(outputs)))
 
-    def delays(t: Array, x: Array) -> Array:
-        return _vector("tau", tau(t) if _is_signal(tau) else call("tau", tau, t, x, args)).astype(t.dtype)
 
-    return trace(static, delays, t0, x0)
-
-
-def _beginnings(t0: Array, jumps: Array, history: Any) -> Rough:
+def _beginnings(t0: Array, jumps: Array, history: object) -> Rough:
     """The marks in the history, and the initial time, where the state itself may jump."""
-    sampled = Rough.of(history) if _is_signal(history) else Rough(jumps[:0], jnp.zeros(0, jnp.int32))
+    sampled = Rough.of(history) if isinstance(history, Signal) else Rough(jumps[:0], jnp.zeros(0, jnp.int32))
     times, orders = jnp.append(sampled.times, jumps), jnp.pad(sampled.orders, (0, len(jumps)))
     times = jnp.where(times < t0, times, -jnp.inf)
     order = jnp.argsort(lax.stop_gradient(times))
     return Rough(jnp.append(times[order], t0), jnp.pad(orders[order], (0, 1)))
-
-
-class _Reader:
-    """`f(t, x, lagged)`, with those calls of signals brought to light whose times depend on t alone.
-
-    They are found by tracing it, so it does not matter whether a signal comes from `args`, is closed over, or
-    is made inside. Calls within a loop, a branch or a vmap cannot be brought out.
-    """
-
-    def __init__(self, f: Callable[..., Array], example: Sequence[Array]):
-        self.f, self.example = f, example
-        self.called: list[Signal] = []
-        traced, shapes = jax.make_jaxpr(self._calls, return_shape=True)(*example)
-        outputs = range(len(traced.jaxpr.outvars))
-        # For each output, whether it uses t, x and lagged.
-        uses = iter([dce_jaxpr(traced.jaxpr, [k == j for j in outputs])[1] for k in outputs])
-        self.timed = [not any(ts + values + at[1:]) for ts, values, at in zip(uses, uses, uses, strict=True)]
-        self.counts = tuple(at.size for (_, at), timed in zip(shapes, self.timed, strict=True) if timed)
-
-    def calls(self, t: Float[Array, ""]) -> list[tuple[Signal, Array]]:
-        """The signals, each with the times at which it is read."""
-        calls = self._calls(t, *self.example[1:]) if self.counts else []
-        return [(signal, at.ravel()) for (signal, at), timed in zip(calls, self.timed, strict=False) if timed]
-
-    def __call__(self, t: Array, x: Array, lagged: Array, segments: Sequence[Segment]) -> Array:
-        """`f`, with each of those signals kept to a given segment."""
-        timed, remaining = iter(self.timed), iter(segments)
-
-        def hand_out(signal: Signal, at: Array) -> Segment:
-            if not next(timed):
-                return signal.segment(at)
-            return Segment(*(y.reshape(2, *at.shape, *y.shape[2:]) for y in next(remaining)))
-
-        return self._run(hand_out, t, x, lagged)
-
-    def _calls(self, *arguments: Array) -> list[tuple[Signal, Array]]:
-        calls = []
-
-        def note(signal: Signal, at: Array) -> Segment:
-            calls.append((signal, at))
-            return signal.segment(at)
-
-        self._run(note, *arguments)
-        self.called = [signal for signal, _ in calls]
-        return jax.tree.map(jnp.asarray, calls)
-
-    def _run(self, find: FindSegment, *arguments: Any) -> Array:
-        outer = get_opaque_trace_state()
-        with intercept(find, lambda: get_opaque_trace_state() == outer):
-            return self.f(*arguments)
-
-
-def _is_signal(leaf: Any) -> bool:
-    return isinstance(leaf, Signal)
-
-
-def _vector(name: str, value: Any, size: int | None = None) -> Array:
-    if value is None or jnp.iscomplexobj(array := jnp.asarray(value)):
-        raise JaxdelayError(f"{name} must give real numbers. Split a complex state into its two parts.")
-    if array.size == 0 or array.size != max(array.shape, default=1) or size not in (None, array.size):
-        wanted = "a number or a vector" if size is None else f"shape ({size},), like the history"
-        raise JaxdelayError(f"{name} must give {wanted}, but gives shape {array.shape}.")
-    return array.ravel()

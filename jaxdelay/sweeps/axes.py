@@ -11,8 +11,8 @@ import jax
 import numpy as np
 from jaxtyping import Int
 
+from ..compiled.programs import is_key, numbers_of
 from ..results import JaxdelayError
-from .program import is_key
 
 MAX_CELLS = 10_000_000
 Cells = Int[np.ndarray, " cells"]
@@ -71,7 +71,7 @@ class Grid:
         """A hash of the axes and of further arrays."""
         digest = hashlib.sha256(repr((list(self.axes), self.shape)).encode())
         for array in (*self.batched.values(), *arrays):
-            digest.update(np.asarray(jax.random.key_data(array) if is_key(array) else array).tobytes())
+            digest.update(np.asarray(numbers_of(array)).tobytes())
         digest.update(re.sub(r" at 0x\w+", "", repr(self.static)).encode())
         return digest.digest()
 

@@ -5,12 +5,12 @@ import functools
 import math
 import os
 import re
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 from threadpoolctl import ThreadpoolController
 
-from ..compiled.fusion import operations
+from ..compiled.programs import operations
 
 # A CPU gains from a block of cells while its largest array fits a core's cache. An accelerator wants many.
 CPU_BLOCK, CPU_ARRAY_BYTES = 256, 2**20
@@ -26,13 +26,26 @@ LAPACK = re.compile(
 )
 
 
-def default_block(jaxpr: Any, cells: int) -> int:
+class Survey(NamedTuple):
+    """The size of a cell's largest array, and whether it calls LAPACK."""
+
+    largest: int
+    lapack: bool
+
+    @classmethod
+    def of(cls, jaxpr: Any) -> Survey:
+        steps = list(operations(jaxpr))
+        sizes = [math.prod(getattr(var.aval, "shape", ())) for step in steps for var in step.outvars]
+        return cls(max([1, *sizes]), any(LAPACK.fullmatch(step.primitive.name) for step in steps))
+
+
+def default_block(survey: Survey, cells: int) -> int:
     """The cells per block.
 
     XLA orders a sum by the shapes around it. So that a cell's bits are the same everywhere, the block depends
     on the function and the grid, but not on the number of cores, devices or hosts.
     """
-    largest = 8 * _survey(jaxpr)[0]
+    largest = 8 * survey.largest
     if _on_cpu():
         longest, shortest = (cells // blocks for blocks in CPU_BLOCKS)
         return power_of_two(min(max(CPU_BLOCK, shortest), longest, CPU_ARRAY_BYTES // largest))
@@ -48,9 +61,9 @@ def capacity() -> tuple[int, int]:
     return int(DEVICE_SHARE * devices[0].memory_stats()["bytes_limit"]), 2
 
 
-def one_blas_thread(jaxpr: Any) -> Any:
+def one_blas_thread(survey: Survey) -> Any:
     """LAPACK's own threads would spin against the blocks, which fill the cores already."""
-    return _thread_pools().limit(limits=1, user_api="blas") if _survey(jaxpr)[1] else contextlib.nullcontext()
+    return _thread_pools().limit(limits=1, user_api="blas") if survey.lapack else contextlib.nullcontext()
 
 
 @functools.cache
@@ -69,11 +82,3 @@ def cores() -> int:
 
 def _on_cpu() -> bool:
     return jax.default_backend() == "cpu"
-
-
-@functools.lru_cache(maxsize=128)
-def _survey(jaxpr: Any) -> tuple[int, bool]:
-    """The size of the largest array, and whether LAPACK is called. A large program is slow to walk."""
-    steps = list(operations(jaxpr))
-    sizes = [math.prod(getattr(var.aval, "shape", ())) for step in steps for var in step.outvars]
-    return max([1, *sizes]), any(LAPACK.fullmatch(step.primitive.name) for step in steps)

@@ -19,10 +19,12 @@ from ..results import JaxdelayError, is_traced
 from .axes import MAX_CELLS, Cells, Grid
 from .blocks import one_blas_thread
 from .ledger import Ledger
-from .program import Program, on_devices, trace
+from .program import Program, on_devices
 from .result import SweepResult
 
 Outcome = tuple[Cells, list[np.ndarray] | Exception]
+# How many of a file's cells are computed again before it is trusted, if the function calls back into Python.
+_RECHECKED = 4
 
 
 class Case(NamedTuple):
@@ -30,7 +32,6 @@ class Case(NamedTuple):
 
     cells: Cells
     program: Program
-    arrays: list[Any]
 
 
 def sweep(
@@ -70,8 +71,16 @@ def sweep(
     ledger = Ledger(grid, [case.program for case in cases])
     host, hosts = jax.process_index(), jax.process_count()
     if path is not None:
-        digests = b"".join(case.program.digest() + grid.digest(case.arrays) for case in cases)
+        digests = b"".join(case.program.digest() + grid.digest(case.program.arrays) for case in cases)
         ledger.resume(Path(f"{path}.{host}" if host else path), hashlib.sha256(digests).hexdigest())
+        for turn, case in enumerate(cases):
+            if case.program.calls_back and (done := case.cells[~ledger.pending[case.cells]]).size:
+                # Only its results can show that a callback has changed.
+                again = np.zeros(grid.cells, bool)
+                again[done[np.linspace(0, len(done) - 1, _RECHECKED).astype(int)]] = True
+                with _without_callback_logs():
+                    for outcome in _compute(case, turn, grid, again, batch_size, block_size):
+                        ledger.confirm(*outcome)
     for failure in failures:
         ledger.record(*failure)
     left = int(ledger.pending.sum())
@@ -99,7 +108,7 @@ def _trace_cases(
     cases, failures = [], []
     for keywords, cells in grid.cases():
         try:
-            cases.append(Case(cells, *trace(function, shared | keywords, grid.arguments(cells[:1]))))
+            cases.append(Case(cells, Program(function, shared | keywords, grid.arguments(cells[:1]))))
         except Exception as error:
             failures.append((cells, error))
     if not cases:
@@ -118,7 +127,7 @@ def _compute(
 ) -> Iterator[Outcome]:
     """This host's pending cells of a case, a block on each device at a time. Hosts take blocks in turn."""
     block, calls, compiled = case.program.plan(len(case.cells), block_size)
-    size, shared = block * jax.local_device_count(), on_devices(case.arrays)
+    size, shared = block * jax.local_device_count(), on_devices(case.program.inputs)
     mine = case.cells[
         (np.arange(len(case.cells)) // block + turn) % jax.process_count() == jax.process_index()
     ]
@@ -138,7 +147,7 @@ def _compute(
     chunks = (mine[start : start + size] for start in range(0, len(mine), size))
     jobs = ((cells, np.flatnonzero(pending[cells])) for cells in chunks if pending[cells].any())
     workers = calls if batch_size is None else max(min(calls, batch_size // size), 1)
-    with one_blas_thread(case.program.jaxpr.jaxpr):
+    with one_blas_thread(case.program.survey):
         for outcomes in _in_threads(evaluate, jobs, workers):
             yield from outcomes
 

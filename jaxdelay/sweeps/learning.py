@@ -116,6 +116,7 @@ def _truth(plant: DelaySystem, weights: Any, largest: int) -> tuple[DelaySystem,
     return eqx.tree_at(lambda plant: plant.tau, plant, tuple(plant.tau.tolist())), size
 
 
+@eqx.filter_jit
 def _cells(
     noise: Float[Array, "..."],
     seed: Int[Array, ""],

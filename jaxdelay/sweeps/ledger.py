@@ -93,6 +93,17 @@ class Ledger:
         self.path, self.fingerprint = path, fingerprint
         self.save()
 
+    def confirm(self, cells: Cells, outcome: list[np.ndarray] | Exception) -> None:
+        """Refuse to go on from a file whose cells differ from these."""
+        if isinstance(outcome, Exception) or not all(
+            np.allclose(leaf[:, *map(slice, rows.shape[1:])][cells], rows, rtol=1e-9, atol=0, equal_nan=True)
+            for leaf, rows in zip(self.leaves, outcome, strict=True)
+        ):
+            raise JaxdelayError(
+                f"{self.path} is from another sweep: a callback gives other values now. Delete it to start "
+                "again, or pass another path."
+            )
+
     def save(self) -> None:
         if self.path is not None:
             start = time.monotonic()

@@ -1,43 +1,69 @@
-"""The function of a sweep, traced once and compiled for a block of cells on each device."""
+"""The function of a sweep, traced as it is now and compiled for a block of cells on each device."""
 
 import functools
 import hashlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
 from typing import Any
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import Literal, jaxpr_as_fun
+from jax.extend.core import jaxpr_as_fun
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from ..results import JaxdelayError
-from .blocks import capacity, default_block, power_of_two
+from ..compiled.programs import constants, numbers_of, operations
+from ..compiled.traced import KEPT, lifted
+from ..results import JaxdelayError, is_traced
+from .blocks import Survey, capacity, default_block, power_of_two
 
 MAX_WORKING_BYTES = 2**36
 
 
-class Program:
-    """A function of some shared arrays and one cell's arguments, as a jaxpr from arrays to arrays."""
+@dataclass
+class _Compiled:
+    """What equal traces share. A large program is slow even to survey."""
 
-    def __init__(self, frozen: Any, shared: tuple[Any, ...], arguments: tuple[tuple[str, Any], ...]):
-        structure, typed = frozen
+    survey: Survey | None = None
+    calls: dict[int, tuple[Any, int]] = field(default_factory=dict)
+
+
+@functools.lru_cache(KEPT)
+def _compiled_for(program: Hashable) -> _Compiled:
+    return _Compiled()
+
+
+class Program:
+    """A function of one cell's arguments. The arrays among its keywords, and its numbers, are `inputs`."""
+
+    def __init__(self, function: Callable[..., Any], keywords: dict[str, Any], arguments: dict[str, Any]):
+        given, structure = jax.tree.flatten((function, keywords))
 
         def cell(shared: list[Any], arguments: dict[str, Any]) -> list[Any]:
             arrays = iter(shared)
-            leaves = [next(arrays) if kind is None else leaf for kind, leaf in typed]
-            function, keywords = jax.tree.unflatten(structure, leaves)
+            function, keywords = structure.unflatten(next(arrays) if _is_input(y) else y for y in given)
             output, self.fixed = eqx.partition(function(**keywords, **arguments), eqx.is_array_like)
             leaves, self.structure = jax.tree.flatten(output)
-            return [_numbers(jnp.asarray(leaf)) for leaf in leaves]
+            return [numbers_of(jnp.asarray(leaf)) for leaf in leaves]
 
-        self.shared, self.arguments = list(shared), [shape for _, shape in sorted(arguments)]
-        self.jaxpr = jax.make_jaxpr(cell)(self.shared, dict(arguments))
-        if any(isinstance(constant, jax.core.Tracer) for constant in self.jaxpr.consts):
+        self.arrays = list(filter(_is_input, given))
+        shapes = {name: _shape(points.shape[1:], points) for name, points in arguments.items()}
+        self.shared = [_shape(array.shape, array) for array in self.arrays]
+        self.arguments = [shape for _, shape in sorted(shapes.items())]
+        self.jaxpr = jax.make_jaxpr(cell)(self.shared, shapes)
+        if is_traced(self.jaxpr.consts):
             raise JaxdelayError("sweep runs on the host, outside jit, vmap and grad. Put those inside it.")
         self.outputs = self.jaxpr.out_avals
-        self._compiled: dict[int, Any] = {}
+        traced = lifted(self.jaxpr, jax.tree.structure([0] * len(self.outputs)), inline=False)
+        self.inputs = traced, self.arrays
+        self._compiled = _compiled_for(traced.program)
+        self.survey = self._compiled.survey = self._compiled.survey or Survey.of(self.jaxpr)
+
+    @property
+    def calls_back(self) -> bool:
+        """Whether Python code, which no digest can see into, has a part in the values."""
+        return any("callback" in step.primitive.name and step.outvars for step in operations(self.jaxpr))
 
     def unflatten(self, leaves: list[np.ndarray]) -> Any:
         return eqx.combine(jax.tree.unflatten(self.structure, leaves), self.fixed)
@@ -47,14 +73,14 @@ class Program:
         lowered = jax.jit(jaxpr_as_fun(self.jaxpr)).lower(*self.shared, *self.arguments)
         digest = hashlib.sha256(lowered.as_text().encode())
         # The text holds only the shapes of large constants.
-        for constant in _constants(self.jaxpr):
-            digest.update(np.asarray(_numbers(constant)).tobytes())
+        for constant in constants(self.jaxpr):
+            digest.update(np.asarray(numbers_of(constant)).tobytes())
         return digest.digest()
 
     def plan(self, cells: int, block_size: int | None) -> tuple[int, int, Callable[..., Any]]:
         """The cells per block, how many calls may run together, and the compiled call."""
         budget, calls = capacity()
-        block = min(block_size or default_block(self.jaxpr.jaxpr, cells), cells)
+        block = min(block_size or default_block(self.survey, cells), cells)
         while True:
             compiled, needed = self._compile(block)
             if block_size or block == 1 or needed <= budget:
@@ -69,11 +95,11 @@ class Program:
 
     def _compile(self, block: int) -> tuple[Any, int]:
         """The call for a block of this many cells, and the bytes that it needs."""
-        if block in self._compiled:
-            return self._compiled[block]
+        if block in self._compiled.calls:
+            return self._compiled.calls[block]
 
-        def run(shared: list[Any], arguments: list[Any]) -> list[Any]:
-            cell = functools.partial(jaxpr_as_fun(self.jaxpr), *shared)
+        def run(inputs: Any, arguments: list[Any]) -> list[Any]:
+            cell = functools.partial(inputs[0], *inputs[1])
             if block == 1:
                 # Without vmap a `cond` runs one branch, and a `while_loop` writes its buffers in place.
                 return [leaf[None] for leaf in cell(*(argument[0] for argument in arguments))]
@@ -88,30 +114,18 @@ class Program:
             )
         blocks = [jax.ShapeDtypeStruct((block * devices, *a.shape), a.dtype) for a in self.arguments]
         placed = jax.jit(run, in_shardings=(_sharding(), _sharding("cells")))
-        compiled = placed.lower(self.shared, blocks).compile()
+        compiled = placed.lower(self.inputs, blocks).compile()
         memory: Any = compiled.memory_analysis()
-        self._compiled[block] = compiled, max(memory.temp_size_in_bytes + memory.output_size_in_bytes, 1)
-        return self._compiled[block]
+        self._compiled.calls[block] = (
+            compiled,
+            max(memory.temp_size_in_bytes + memory.output_size_in_bytes, 1),
+        )
+        return self._compiled.calls[block]
 
 
-def trace(
-    function: Callable[..., Any], keywords: dict[str, Any], arguments: dict[str, Any]
-) -> tuple[Program, list[Any]]:
-    """The program for these keywords and axes, and the arrays among the keywords, which it takes as input."""
-    leaves, structure = jax.tree.flatten((function, keywords))
-    arrays = [leaf for leaf in leaves if _is_input(leaf)]
-    # With their types, since 1, 1.0 and True are equal as keys.
-    typed = tuple((None, None) if _is_input(leaf) else (type(leaf), leaf) for leaf in leaves)
-    shapes = tuple((name, _shape(points.shape[1:], points)) for name, points in arguments.items())
-    return _cached((structure, typed), tuple(_shape(a.shape, a) for a in arrays), shapes), arrays
-
-
-def on_devices(arrays: list[Any]) -> list[Any]:
+def on_devices(arrays: Any) -> Any:
     """A copy of each array on every device, made once for the whole sweep."""
     return jax.device_put(arrays, _sharding())
-
-
-_cached: Callable[..., Program] = functools.lru_cache(maxsize=128)(Program)
 
 
 def _is_input(leaf: Any) -> bool:
@@ -120,23 +134,6 @@ def _is_input(leaf: Any) -> bool:
 
 def _shape(shape: tuple[int, ...], array: Any) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(shape, jax.dtypes.canonicalize_dtype(array.dtype, allow_extended_dtype=True))
-
-
-def is_key(array: Any) -> bool:
-    return isinstance(array, jax.Array) and jnp.issubdtype(array.dtype, jax.dtypes.prng_key)
-
-
-def _numbers(array: Any) -> Any:
-    return jax.random.key_data(array) if is_key(array) else array
-
-
-def _constants(jaxpr: Any) -> Iterator[Any]:
-    yield from getattr(jaxpr, "consts", ())
-    for step in jaxpr.eqns:
-        yield from (var.val for var in step.invars if isinstance(var, Literal))
-        for inner in jax.tree.leaves(step.params):
-            if hasattr(inner, "eqns"):
-                yield from _constants(inner)
 
 
 def _mesh() -> Mesh:

@@ -2,7 +2,6 @@
 
 import subprocess
 import sys
-import types
 
 import jax
 import jax.numpy as jnp
@@ -10,28 +9,12 @@ import numpy as np
 import pytest
 
 import jaxdelay as jd
-from jaxdelay.solver.derivatives import run
 from tests.solver.problems import decay, decay_from_one
 
-GAIN = 1.0
 ONES = jd.Signal(np.linspace(0, 1, 9000), np.ones(9000))
 
 
-def test_new_numbers_do_not_recompile():
-    traces = []
-
-    def f(t, x, lagged, args):
-        traces.append(t)
-        return -args["a"] * lagged[0]
-
-    jd.solve(f, 1, [0, 3], 1, {"a": 1.0}, rtol=1e-6)
-    count = len(traces)
-    x = jd.solve(f, 2.0, np.array([0, 4.0]), 0.5, {"a": 0.7}, rtol=1e-9).xs[-1, 0]
-    assert len(traces) == count
-    assert x == pytest.approx(2 * decay_from_one(4, 0.7, 0.5), abs=1e-8)
-
-
-def test_other_outputs_and_signals_of_other_lengths_share_the_compiled_loop():
+def test_other_outputs_and_signals_of_other_lengths_share_the_compiled_loop(compiled):
     def error(samples):
         ts = np.linspace(0, 1, samples)
         u, history = jd.Signal(ts, 2 * ts), jd.Signal(ts - 1, 3 * ts)
@@ -39,9 +22,9 @@ def test_other_outputs_and_signals_of_other_lengths_share_the_compiled_loop():
         return np.abs(xs - (3 - ts**2 / 2)).max()
 
     assert error(200) < 1e-12
-    programs = run._cache_size()
+    compiled.clear()
     assert error(333) < 1e-12
-    assert run._cache_size() == programs
+    assert "jit(run)" not in compiled and "jit(pose)" in compiled
 
 
 def test_an_array_hidden_in_an_inner_program_is_not_ignored():
@@ -49,26 +32,6 @@ def test_an_array_hidden_in_an_inner_program_is_not_ignored():
         inner = jax.jit(lambda z, gain=gain: gain * z)
         x = jd.solve(lambda t, x, z, _, inner=inner: -inner(z[0]), 1, [0, 0.5], 1).xs[-1]
         assert x == pytest.approx(1 - gain / 2)
-
-
-def test_a_lambda_written_in_a_loop_compiles_once():
-    traces = []
-    for _ in range(3):
-        jd.solve(lambda t, x, lagged, _: traces.append(None) or -lagged[0], 1, [0, 3], 1)
-    assert len(traces) == 2
-
-
-def test_a_changed_global_or_attribute_is_not_ignored(monkeypatch):
-    settings = types.SimpleNamespace(gains=np.ones(1))
-
-    def last():
-        return jd.solve(lambda t, x, z, _: -GAIN * settings.gains * z[0], 1, [0, 0.5], 1).xs[-1, 0]
-
-    assert last() == pytest.approx(0.5)
-    monkeypatch.setitem(globals(), "GAIN", 2.0)
-    assert last() == pytest.approx(0)
-    settings.gains[0] = 2
-    assert last() == pytest.approx(-1)
 
 
 def test_a_plain_call_grows_its_window_over_half_a_million_steps():

@@ -11,13 +11,14 @@ from jaxtyping import Array, Float
 from ... import checks
 from ...compiled.buffers import padded
 from ...compiled.records import record
+from ...compiled.traced import bounded_jit
 from .drive import Drive
 from .loop import Loop
 from .past import Past, evaluate
 from .sources import Source
 
 _BLOCK = 1024
-_spikes = jax.jit(Source.spikes)
+_spikes = bounded_jit(Source.spikes)
 
 
 class Size(NamedTuple):

@@ -12,6 +12,7 @@ from jaxtyping import Array, Float, Int
 
 from ...compiled import primitive
 from ...compiled.buffers import standard_length
+from ...compiled.traced import bounded_jit
 from ...results import JaxdelayError, Result, Status, is_traced
 from . import derivatives
 from .march import march
@@ -28,7 +29,7 @@ class SimulationStatus(Status):
     SUCCESS = 0, "The simulation reached the last time."
     OUT_OF_STEPS = (
         1,
-        "The simulation ran out of steps. Pass a larger max_steps, and give an input that jumps as a Signal.",
+        "The simulation ran out of steps. Pass a larger max_steps.",
     )
     NOT_FINITE = (
         2,
@@ -80,7 +81,7 @@ def run(problem: Problem, max_steps: int | None = None) -> tuple[Past, Ending]:
 
 
 def _with_room(
-    attempt: Callable[[Size], tuple[Any, Ending]], problem: Problem, max_steps: int | None, outputs: int
+    attempt: Callable[..., tuple[Any, Ending]], problem: Problem, max_steps: int | None, outputs: int
 ) -> tuple[Any, Ending]:
     """Try again with more room until there is enough. Under jit or vmap there is only one try."""
     size, needed = _first_size(problem, max_steps, outputs)
@@ -88,7 +89,7 @@ def _with_room(
     most = 1 << (MOST_NUMBERS // (size.terms * (d + m) + 2 * nodes * d + 2)).bit_length() - 1
     while needed <= most:
         size = size._replace(capacity=min(size.capacity, most))
-        value, ending = attempt(size)
+        value, ending = attempt(size=size)
         code = ending.result.code
         if max_steps or is_traced(code) or int(code) != SimulationStatus.OUT_OF_STEPS:
             return value, ending
@@ -118,25 +119,27 @@ def _first_size(problem: Problem, max_steps: int | None, outputs: int) -> tuple[
     return Size(1 << (capacity - 1).bit_length(), terms), max_steps or jumps
 
 
-@partial(jax.jit, static_argnums=1)
-def _march(problem: Problem, size: Size) -> tuple[Past, Ending]:
+@bounded_jit
+def _march(problem: Problem, *, size: Size) -> tuple[Past, Ending]:
     past, steps, finite = primitive.call(partial(march, size=size), problem)
     half, last = past.mesh[steps // 2], past.mesh[steps]
+    complete = jnp.array([s.complete for s in problem.drive.sources if s.complete is not None], bool).all()
     result = Result.first(
-        (~finite, SimulationStatus.NOT_FINITE), (last < problem.span, SimulationStatus.OUT_OF_STEPS)
+        (~finite, SimulationStatus.NOT_FINITE),
+        ((last < problem.span) | ~complete, SimulationStatus.OUT_OF_STEPS),
     )
     needed = jnp.ceil(steps * (1 + (problem.span - last) / (last - half) / 2)).astype(int)
     return past, Ending(result, steps, jnp.maximum(needed, steps + 1))
 
 
-@jax.jit
+@bounded_jit
 def _outputs(problem: Problem, past: Past, ending: Ending, ts: Array) -> tuple[Array, Array]:
     outputs = problem.outputs(past, ending.steps, ts)
     return jax.tree.map(lambda y: jnp.where(ending.result.ok, y, np.nan), outputs)
 
 
-@partial(jax.jit, static_argnums=1)
-def _transformed(arguments: derivatives.Arguments, size: Size) -> tuple[Any, Ending]:
+@bounded_jit
+def _transformed(arguments: derivatives.Arguments, *, size: Size) -> tuple[Any, Ending]:
     return _differentiable(arguments, size=size)
 
 
@@ -165,7 +168,7 @@ def _solve(arguments: derivatives.Arguments, size: Size) -> tuple[Any, Ending, A
 
     def solve(arguments: derivatives.Arguments) -> tuple[Any, Ending, Array]:
         problem, ts = arguments
-        past, ending = _march(problem.with_spikes(ts), size)
+        past, ending = _march(problem.with_spikes(ts), size=size)
         return _outputs(problem, past, ending, ts), ending, past.mesh
 
     return primitive.call(solve, arguments)

@@ -144,7 +144,7 @@ class Reader:
             places.update(zip(equation.outvars, outputs, strict=True))
         return find(jaxpr.outvars)
 
-    def _literal(self, literal: Literal) -> int:
+    def _literal(self, literal: Any) -> int:
         slot, aval, value = next(self.slots), literal.aval, literal.val
         if aval.shape or aval.dtype.kind not in "fiub":
             self.arrays[slot] = value

@@ -21,7 +21,7 @@ def eagerly(*inputs: Any) -> contextlib.AbstractContextManager:
 
 
 def visible(array: Any) -> np.ndarray | None:
-    """The numbers of an array, if the host can see them. It can under a derivative, but not under jit or vmap."""
+    """An array's numbers, if the host can see them: under a derivative it can, under jit or vmap not."""
     array = jax.lax.stop_gradient(array) if is_traced(array) else array
     return None if is_traced(array) else np.asarray(array)
 

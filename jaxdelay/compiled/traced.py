@@ -133,7 +133,7 @@ def bounded_jit[**P, T](function: Callable[P, T]) -> Callable[P, T]:
 def _run(
     block: Block, known: dict[int, Any], arguments: Sequence, modes: Mapping[int, Array], hold: Hold | None
 ) -> tuple[list[Any], dict[int, Watch]]:
-    known, watches = known | dict(zip(block.inputs, arguments, strict=True)), {}
+    known, watches = known | dict(zip(block.inputs, arguments, strict=True)), dict[int, Watch]()
     for operation in block.operations:
         values = [known[slot] for slot in operation.inputs]
         if operation.bodies:

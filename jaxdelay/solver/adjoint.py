@@ -112,7 +112,7 @@ def _reverse_step(varied: Problem, fixed: Problem, tape: Tape, d_events: Any, sw
     sweep, number = sweep.flush(problem.equation.sources), jnp.minimum(sweep.number, tape.past.total - 1)
     taken = (t, end), polynomial = tape.past.ring.take(number).copies(1)
     passed, advanced, crossing, added, switched = jax.tree.map(lambda y: take(y, number), tape.log)
-    modes, cut, row = switched or (None, None, None)
+    modes, cut, row = switched or (None, None, number)
     past, marks = tape.past._replace(total=number), replace(tape.marks, passed=passed)
     stretch = Stretch.between(problem.equation, marks, modes, problem.resolution(t))
 

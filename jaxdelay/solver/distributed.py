@@ -86,16 +86,15 @@ def _panels(count: int = 512) -> tuple[np.ndarray, np.ndarray]:
 
 
 class Rule(NamedTuple):
-    """A Gauss-Legendre rule among the delays: its first index, its size, and the middle and half its window."""
+    """A Gauss-Legendre rule among the delays: its first index, its size, and half its window."""
 
     first: int
     nodes: int
-    middle: float
     half: float
 
 
 def rules_among(tau: Any) -> list[Rule]:
-    """The runs of delays that are a Gauss-Legendre rule. They are known by value, as users join them at will."""
+    """The runs of delays that are a Gauss-Legendre rule. Users join them at will, so they go by value."""
     if callable(tau) or (tau := visible(tau)) is None or np.size(tau) < 6:
         return []
     gaps, rules, first = np.diff(tau), [], 0
@@ -106,7 +105,7 @@ def rules_among(tau: Any) -> list[Rule]:
                 points, run = _gauss(nodes)[0], tau[first : first + nodes]
                 middle, half = run.mean(), (run[-1] - run[0]) / (2 * points[-1])
                 if np.abs(run - middle - half * points).max() < 1e-6 * abs(gaps[first]):
-                    rules.append(Rule(first, int(nodes), middle, half))
+                    rules.append(Rule(first, int(nodes), half))
                     first += nodes - 1
                     break
         first += 1
@@ -124,7 +123,7 @@ def refined(tau: Any, rules: list[Rule], factor: int) -> tuple[Any, Float[np.nda
     That projects the past onto the polynomials that a rule integrates exactly, so nothing is aliased.
     """
     xp, delays, blocks, done = checks.namespace(tau), [], [], 0
-    for first, nodes, _, _ in rules:
+    for first, nodes, _ in rules:
         (coarse, _), (points, weights) = _gauss(nodes), _gauss(factor * nodes)
         share = (points - coarse[0]) / (coarse[-1] - coarse[0])
         delays += [tau[done:first], tau[first] + share * (tau[first + nodes - 1] - tau[first])]

@@ -42,6 +42,10 @@ class Functions:
     def state(self) -> jax.ShapeDtypeStruct:
         return self.f.shapes[0]
 
+    @property
+    def delay_count(self) -> int:
+        return len(self.tau.shapes if isinstance(self.tau, Traced) else self.tau)
+
     def start(self, t0: Float[Array, ""]) -> Float[Array, " n"]:
         first = (self.history(t0) if callable(self.history) else self.history) if self.x0 is None else self.x0
         return jnp.asarray(first, self.state.dtype)
@@ -52,7 +56,6 @@ def traced_functions(
     history: Any,
     tau: Any,
     args: Any,
-    *,
     x0: Any = None,
     sources: Any = None,
     neutral: bool = False,
@@ -150,8 +153,8 @@ def _sources(sources: Any, shape: tuple[int, ...], n: int) -> tuple[Any, tuple[i
     if sources is None and (len(shape) != 2 or shape[1] != n or n == 1):
         if count != max(shape, default=1):
             raise JaxdelayError(
-                f"A matrix tau needs a column for each of the {n} states, but has shape {shape}. To read other "
-                "components, pass sources, shaped like tau."
+                f"A matrix tau needs a column for each of the {n} states, but has shape {shape}. To read "
+                "other components, pass sources, shaped like tau."
             )
         checks.delays(np.zeros(count))
         return None, (count, n)
@@ -164,7 +167,8 @@ def _sources(sources: Any, shape: tuple[int, ...], n: int) -> tuple[Any, tuple[i
     )
     if sources.shape != shape or sources.dtype.kind not in "iu":
         raise JaxdelayError(
-            f"sources must be integers shaped like tau, {shape}, but is {sources.dtype} of shape {sources.shape}."
+            f"sources must be integers shaped like tau, {shape}, but is {sources.dtype} of shape "
+            f"{sources.shape}."
         )
     if not is_traced(sources) and not 0 <= sources.min() <= sources.max() < n:
         raise JaxdelayError(
@@ -177,7 +181,7 @@ def _condition(event: Event, point: tuple) -> Array:
     value = _array("condition", call("condition", event.condition, *point))
     if value.size != 1:
         raise JaxdelayError(
-            f"An event's condition must give one number, but gives shape {value.shape}. Pass an Event for each."
+            f"An event's condition must give one number, but gives shape {value.shape}. Use several events."
         )
     return (jnp.where(value, 1.0, -1.0) if value.dtype == bool else value).astype(point[0].dtype).reshape(())
 

@@ -51,8 +51,8 @@ class Method(enum.Enum):
             )
         if name == "stiff" and n > MOST_STIFF_STATES:
             raise JaxdelayError(
-                f'method="stiff" takes up to {MOST_STIFF_STATES:,} states, since its Jacobian is dense, but there '
-                f'are {n:,}. Use method="explicit".'
+                f'method="stiff" takes up to {MOST_STIFF_STATES:,} states, since its Jacobian is dense, but '
+                f'there are {n:,}. Use method="explicit".'
             )
         return cls(name)
 
@@ -97,7 +97,7 @@ class Limits(NamedTuple):
 
     @property
     def patience(self) -> int | None:
-        """The explicit steps that cost as much as starting again with the stiff formula, if that may be done."""
+        """The explicit steps that cost as much as a solve by the stiff formula, if that may be chosen."""
         return 30 * (80 + self.states**2) if self.method in (Method.NOTICE, Method.BOTH) else None
 
     @property

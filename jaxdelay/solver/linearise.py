@@ -22,8 +22,8 @@ class EquilibriumStatus(Status):
     SUCCESS = 0, "The equilibrium was found."
     NOT_FOUND = (
         1,
-        "Newton's method found no equilibrium with finite derivatives near the guess. Start closer to one, as "
-        "from the mean of a solution, and check that f does not depend on t.",
+        "Newton's method found no equilibrium with finite derivatives near the guess. Start closer to one, "
+        "as from the mean of a solution, and check that f does not depend on t.",
     )
 
 
@@ -49,8 +49,7 @@ def _linearised(functions: Functions) -> tuple[tuple[Array, ...], Bool[Array, ""
         return f(t, x, as_given(f, lagged, False))[0]
 
     def at_rest(x: Array) -> Array:
-        count = len(tau.shapes if callable(tau) else tau)
-        return jnp.tile(x, (count, 1)) if sources is None else x[sources, None]
+        return jnp.tile(x, (functions.delay_count, 1)) if sources is None else x[sources, None]
 
     def residual(x: Array) -> Array:
         return slope(x, at_rest(x))
@@ -79,7 +78,9 @@ def _newton(residual: Any, guess: Float[Array, " n"]) -> Float[Array, " n"]:
         better = sizes < jnp.linalg.norm(step / scale)
         return jnp.where(better.any(), trials[better.argmax()], x), better.any(), count + 1
 
-    return lax.while_loop(lambda c: c[1] & (c[2] < _ITERATIONS), iterate, (guess, jnp.bool(True), 0))[0]
+    return lax.while_loop(
+        lambda c: c[1] & (c[2] < _ITERATIONS), iterate, (guess, jnp.bool(True), jnp.int32(0))
+    )[0]
 
 
 def _inverse(matrix: Float[Array, "n n"]) -> Float[Array, "n n"]:

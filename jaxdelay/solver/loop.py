@@ -71,7 +71,8 @@ def _attempt(problem: Problem, limits: Limits, state: State, going: Bool[Array, 
 
     step, reading = advance(stretch, memory, state.t, state.x, end, _guess(state), scale)
     piece = Pieces(jnp.stack([state.t, end]), step.polynomial)
-    patience = limits.patience and jnp.minimum(limits.patience, limits.steps - state.counts.num_steps)
+    left = limits.steps - state.counts.num_steps
+    patience = None if limits.patience is None else jnp.minimum(limits.patience, left)
     verdict = judge(*lax.stop_gradient((problem, stretch, state, step, piece, reading, patience)))
     x, slope, cut = step.x, lax.stop_gradient(step.slope), None
     if switching is not None:
@@ -79,7 +80,7 @@ def _attempt(problem: Problem, limits: Limits, state: State, going: Bool[Array, 
             *lax.stop_gradient((problem, stretch, state, piece, x, verdict))
         )
     advances, repeats = going & verdict.advances, going & verdict.repeats
-    cut = cut and choose(advances, cut, Cut(cut.t, -1, -1))
+    cut = cut and choose(advances, cut, Cut(cut.t, jnp.int32(-1), jnp.int32(-1)))
 
     meets, forward, *_ = verdict.encounter
     crossing = state.marks.crossing(advances & meets, forward, singly=differentiated)
@@ -93,7 +94,13 @@ def _attempt(problem: Problem, limits: Limits, state: State, going: Bool[Array, 
         row, occurrences = occurrences.row(cut.event), occurrences.add(cut.event, t, before[0])
         stopped |= jnp.array([False, *(reset is None for reset in equation.resets)])[cut.event + 1]
     added = jnp.where(marks.last > state.marks.last, marks.last, 0)
-    entry = Entry(state.marks.passed, advances, crossing, added, cut and (modes, cut, row))
+    entry = Entry(
+        state.marks.passed,
+        advances,
+        crossing,
+        added,
+        None if cut is None or modes is None else (modes, cut, row),
+    )
     t, x, slope, peak, near = choose(
         advances,
         (t, x, slope, verdict.peak, reading.numbers[-1]),

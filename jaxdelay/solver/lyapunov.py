@@ -96,8 +96,15 @@ def _exponents(
             return shares @ past / shares.sum()
 
         ts = jnp.append(t0, jnp.maximum(t0 + between + window * nodes, t0))
-        options = {"rtol": _RTOL, "method": method, "throw": False}
-        solution = solve(lambda t, x, z, _: functions.f(t, x, z)[0], history, ts, delays, **options)
+        solution = solve(
+            lambda t, x, z, _: functions.f(t, x, z)[0],
+            history,
+            ts,
+            delays,
+            rtol=_RTOL,
+            method=method,
+            throw=False,
+        )
         return solution.xs[1:], solution.result.code
 
     def turn(carry: tuple[Array, ...]) -> tuple[Array, ...]:
@@ -121,6 +128,6 @@ def _exponents(
     smooth = np.cos(np.outer(np.linspace(0, np.pi, len(past)), np.arange(count)))
     mixed = np.random.default_rng(0).normal(size=(count, past.shape[1] * count))
     frame = np.linalg.qr((smooth @ mixed).reshape(past.size, count))[0]
-    first = jnp.zeros(()), past, jnp.asarray(frame), jnp.zeros(count), jnp.int32(0)
+    first: tuple[Array, ...] = jnp.zeros(()), past, jnp.asarray(frame), jnp.zeros(count), jnp.int32(0)
     *_, growth, code = lax.while_loop(lambda carry: (carry[0] < turns) & (carry[-1] == 0), turn, first)
     return jnp.sort(growth / ((turns - settling) * between), descending=True), code

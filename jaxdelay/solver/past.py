@@ -30,7 +30,7 @@ class Pieces(NamedTuple):
         return x + elapsed * mean
 
     def slope(self, t: Float[Array, "*pieces"]) -> Float[Array, "*pieces copies n"]:
-        return jax.jvp(self, (t,), (jnp.ones_like(t),))[1]
+        return jax.jvp(self.__call__, (t,), (jnp.ones_like(t),))[1]
 
     def copies(self, count: int) -> Pieces:
         """The pieces for the first `count` copies of the state."""

@@ -27,7 +27,7 @@ PROBE_SLACK = 100.0
 
 
 class Modes(NamedTuple):
-    """The modes in which the switches are held: the equation's, the delays', and the history's at each delay."""
+    """The modes in which the switches are held: those of f, of the delays, and of the history at each."""
 
     rhs: Float[Array, " switches"]
     tau: Float[Array, " switches"]
@@ -71,7 +71,7 @@ class Equation:
 
     @property
     def delay_count(self) -> int:
-        return math.prod(self.tau.function.shapes.shape) if isinstance(self.tau, Switched) else len(self.tau)
+        return len(self.tau.function.shapes if isinstance(self.tau, Switched) else self.tau)
 
     @property
     def read_counts(self) -> list[int]:

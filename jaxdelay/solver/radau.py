@@ -52,7 +52,7 @@ class _Newton(NamedTuple):
     # The last two corrections, in tolerances.
     size: Float[Array, ""]
     before: Float[Array, ""]
-    count: Array
+    iterations: Array
 
 
 def _step(field: Field, x: Float[Array, "copies n"], h: Float[Array, ""]) -> tuple[Step, Any]:
@@ -77,15 +77,15 @@ def _step(field: Field, x: Float[Array, "copies n"], h: Float[Array, ""]) -> tup
 
     def newton(_: Any, guess: Array) -> tuple[Array, tuple[Array, Array]]:
         def going(last: _Newton) -> Array:
-            hopeful = (last.size < last.before) | (last.count < 3)
-            return (last.size > _NEWTON_TOLERANCE) & hopeful & (last.count < _MOST_ITERATIONS)
+            hopeful = (last.size < last.before) | (last.iterations < 3)
+            return (last.size > _NEWTON_TOLERANCE) & hopeful & (last.iterations < _MOST_ITERATIONS)
 
         def iterate(last: _Newton) -> _Newton:
             residual, defect = defects(last.slopes)
             change = correction(residual)
             scale = field.scale(jnp.maximum(jnp.abs(x), jnp.abs(states(last.slopes + change)[-1])))
             size = (jnp.abs(h * _mix(_STATES, change)) / scale).max()
-            return _Newton(last.slopes + change, defect, size, last.size, last.count + 1)
+            return _Newton(last.slopes + change, defect, size, last.size, last.iterations + 1)
 
         unknown = jnp.array(jnp.inf, x.dtype)
         last = lax.while_loop(

@@ -48,14 +48,14 @@ class SolveStatus(Status):
     )
     SLIDING_MODE = (
         7,
-        "The solution has entered a sliding mode: on both sides of a jump in f it heads straight back, as under "
-        "dry friction or a relay. Smooth the jump, as with jnp.tanh(v / small), give the relay a hysteresis "
-        "with events, or pass a fixed dt.",
+        "The solution has entered a sliding mode: on both sides of a jump in f it heads straight back, as "
+        "under dry friction or a relay. Smooth the jump, as with jnp.tanh(v / small), give the relay a "
+        "hysteresis with events, or pass a fixed dt.",
     )
     ENDLESS_EVENTS = (
         8,
-        "An event happens again and again in no time (Zeno behaviour), as when a bouncing ball comes to rest. "
-        "Add an event that stops the solve before, or let the reset move the state clear of the condition.",
+        "An event happens again and again in no time (Zeno behaviour), as when a ball comes to rest. Add an "
+        "event that stops the solve before, or let the reset move the state clear of the condition.",
     )
     TOO_FEW_NODES = (
         9,
@@ -90,7 +90,7 @@ class Solution:
 
     def evaluate(self, t: Any) -> Float[Array, "*t n"]:
         """The state at any times up to the last of `ts`, the history included. It needs `dense=True`."""
-        if self._pieces is None:
+        if self._pieces is None or self._reached is None:
             raise JaxdelayError("evaluate needs the whole solution. Pass dense=True to solve.")
         if self.xs.ndim > 2:
             raise JaxdelayError("This is a batch of solutions. Use jax.vmap(lambda s: s.evaluate(t))(sol).")

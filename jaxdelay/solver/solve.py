@@ -1,30 +1,20 @@
 """The entry point: check the arguments, pose the problem, and run it with enough room."""
 
-import math
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
-import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import lax
-from jaxtyping import Array, ArrayLike, PRNGKeyArray
+from jaxtyping import ArrayLike, PRNGKeyArray
 
 from .. import checks
-from ..compiled.buffers import padded, standard_length
-from ..compiled.staging import visible
-from ..results import JaxdelayError, Result, is_traced
-from .decisions import LONGEST_STEP
-from .derivatives import Outcome, run
-from .distributed import MOST_NODES, refined, rules_among, shortfall
+from ..results import JaxdelayError, is_traced
+from .attempts import with_nodes, with_room
+from .distributed import refined, rules_among
 from .events import Event, RightHandSide, as_events
 from .functions import Functions, traced_functions
-from .limits import Limits, Method, require_room
+from .limits import require_room
 from .problem import Control, Problem
-from .radau import RADAU
-from .runge_kutta import DORMAND_PRINCE
-from .solution import Solution, SolveStatus
+from .solution import Solution
 from .stochastic import solve_with_noise
 from .tracing import pose
 
@@ -78,7 +68,8 @@ def solve(
         atol: The absolute tolerance, for all states or for each. By default it is rtol / 1000 of each state's
             largest size so far, so that it needs no units.
         dt: A fixed step, in place of the control of the error. Steps still end at discontinuities.
-        jumps: Times at which `f` or the history jumps. Only those hidden in a callback or a while loop need it.
+        jumps: Times at which `f` or the history jumps. Only those that a callback or a while loop hides
+            need listing.
         dense: Whether to keep the whole solution, for `Solution.evaluate`.
         max_steps: The most steps to try. The default is 4 million, but under jit or vmap it is 16,383 for a
             derivative or for dense output.
@@ -91,10 +82,13 @@ def solve(
         raise JaxdelayError(f'method must be "explicit", "stiff" or None, but is {method!r}.')
     if neutral and any(event.reset for event in events):
         raise JaxdelayError(
-            "A neutral equation cannot be reset, since the derivative of a jump is an impulse. Stop at the event."
+            "A neutral equation cannot be reset: the derivative of a jump is an impulse. Stop at the event."
         )
-    given = {"x0": x0, "sources": sources, "neutral": neutral, "events": events, "diffusion": diffusion}
-    functions = traced_functions(f, history, tau, args, **given)
+
+    def traced(tau: Any, projection: np.ndarray | None = None) -> Functions:
+        return traced_functions(f, history, tau, args, x0, sources, neutral, events, diffusion, projection)
+
+    functions = traced(tau)
     control, n = _control(rtol, atol, dt, functions.state.size), functions.state.size
     jumps = checks.real_array("jumps", () if jumps is None else jumps).reshape(-1)
     require_room(len(ts), n, "outputs", "Ask for fewer times")
@@ -114,89 +108,15 @@ def solve(
     if key is not None:
         raise JaxdelayError("A key decides the noise, but there is none. Pass diffusion, or leave key out.")
 
-    def attempt(functions: Functions) -> Solution:
-        problem = Problem(pose(functions, ts[0], jumps), ts, ts[-1], control)
-        return _with_room(problem, method, max_steps, window, max_events, bool(dense))
-
-    solution, factor = attempt(functions), 1
     rules = rules_among(functions.tau) if dt is None and functions.sources is None else []
-    while rules:
-        lack = shortfall(rules, _frequency(solution, control)) / factor
-        if (needed := visible(lack)) is not None and not needed > 1:
-            break
-        if needed is None or (factor := factor * math.ceil(2 * needed)) * rules[0].nodes > MOST_NODES:
-            code = jnp.where(
-                solution.result.ok & (lack > 1), int(SolveStatus.TOO_FEW_NODES), solution.result.code
-            )
-            xs = jnp.where(code == SolveStatus.TOO_FEW_NODES, jnp.nan, solution.xs)
-            solution = replace(solution, xs=xs, result=Result(code, SolveStatus))
-            break
-        finer, projection = refined(functions.tau, rules, factor)
-        solution = attempt(traced_functions(f, history, finer, args, projection=projection, **given))
+
+    def attempt(factor: int) -> Solution:
+        finer = functions if factor == 1 else traced(*refined(functions.tau, rules, factor))
+        problem = Problem(pose(finer, ts[0], jumps), ts, ts[-1], control)
+        return with_room(problem, method, max_steps, window, max_events, bool(dense))
+
+    solution = with_nodes(attempt, rules, control)
     return solution.result.raise_if_failed(solution) if throw else solution
-
-
-def _with_room(
-    problem: Problem,
-    method: str | None,
-    max_steps: int | None,
-    window: int | None,
-    max_events: int | None,
-    dense: bool,
-) -> Solution:
-    """Try again with more room, or with the stiff formula. Under jit or vmap there is only one try."""
-    ts = problem.ts
-    if not (traced := is_traced(problem)):
-        # Padded, so that other outputs and signals of a similar length need no new program.
-        problem = problem._replace(equation=problem.equation.padded(), ts=padded(ts, np.inf))
-    # A derivative that is not under jit or vmap still shows its values to the host.
-    equation, abstract = problem.equation, traced and is_traced(lax.stop_gradient(problem))
-    chosen = Method.of(method, equation, problem.control.dt is not None, abstract)
-    limits: Limits | None = Limits.of(equation, chosen, max_steps, window, max_events, dense)
-    while limits:
-        outcome = run(problem, limits=limits)
-        if abstract:
-            break
-        if (
-            equation.directions
-            and not max_events
-            and (count := int(outcome.stats["num_events"])) > limits.events
-        ):
-            limits = limits._replace(events=standard_length(count))
-        elif status := int(outcome.result.code):
-            limits = limits.grown(status, int(outcome.stats["num_steps"]), more_steps=max_steps is None)
-        else:
-            break
-    return _solution(outcome, ts, equation.history if dense else None, abstract)
-
-
-def _frequency(solution: Solution, control: Control) -> Array:
-    """The angular frequency of a sinusoid that would take as many steps."""
-    stats, power = solution.stats, jnp.where(solution.stats["stiff"], RADAU.power, DORMAND_PRINCE.power)
-    # A step across the kink at the start is cut short, as is one at a breakpoint.
-    steps = (
-        stats["num_accepted_steps"]
-        - stats["num_breakpoints"]
-        - stats["num_rejected_steps"]
-        - 2 / LONGEST_STEP
-    )
-    turn = 0.7 * power * control.relative(solution.xs.dtype) ** (1 / power)
-    return turn * steps / (solution.ts[-1] - solution.ts[0])
-
-
-def _solution(outcome: Outcome, ts: Array, history: Any, abstract: bool) -> Solution:
-    xs, pieces, events, indices, reached, stats, result = outcome
-    happened: Any = np.zeros(0), np.zeros((0, xs.shape[1]), xs.dtype), np.zeros(0, np.int32)
-    if events is not None:
-        count = None if abstract else int(stats["num_events"])
-        # A slice of each new length would be compiled, so the host cuts what it can.
-        happened = [(y if is_traced(y) else np.asarray(y))[:count] for y in (*events, indices)]
-    return Solution(*_cut(ts, xs), *happened, stats, result, pieces, history, pieces and reached)
-
-
-@jax.jit
-def _cut(ts: Array, xs: Array) -> tuple[Array, Array]:
-    return jnp.asarray(ts), xs[: len(ts)]
 
 
 def _control(rtol: Any, atol: Any, dt: Any, states: int) -> Control:

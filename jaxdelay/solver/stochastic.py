@@ -46,7 +46,7 @@ def solve_with_noise(
                 "max_steps."
             )
         steps = max_steps
-    elif (steps := min(math.ceil(span / step - _ROUNDING), max_steps or math.inf)) > MOST_STEPS:
+    elif (steps := min(math.ceil(span / step - _ROUNDING), max_steps or 2**62)) > MOST_STEPS:
         raise JaxdelayError(f"That would be {steps:.1e} steps, and the limit is {MOST_STEPS:,}. Raise dt.")
     offsets = None if tau is None or step is None else np.nan_to_num(tau / step, posinf=0).clip(0)
     ring = window or (WINDOW if offsets is None else int(offsets.max()))

@@ -4,7 +4,6 @@ This is compiled apart from the loop, which takes far longer to compile and is s
 trace the same way, whatever the lengths of their signals.
 """
 
-import math
 from collections.abc import Sequence
 
 import jax
@@ -12,7 +11,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
-from ..compiled.programs import Operation, Slots
+from ..compiled.programs import Operation
 from ..compiled.switches import Switched, is_switch
 from ..compiled.traced import Traced, bounded_jit
 from ..signals import Signal, segment_name
@@ -28,10 +27,10 @@ MANY_MARKS = 1000
 
 @bounded_jit
 def pose(functions: Functions, t0: Float[Array, ""], jumps: Float[Array, " jumps"]) -> Equation:
-    f, history, tau = functions.f, functions.history, functions.tau
+    f = functions.f
     lookups = _timed_lookups(f)
     samples = _part(f, [slot for lookup, _ in lookups for slot in lookup.inputs[:2]])(t0)
-    signals = [Signal(*samples[2 * k : 2 * k + 2], hold) for k, (_, hold) in enumerate(lookups)]
+    signals = [Signal(samples[2 * k], samples[2 * k + 1], hold) for k, (_, hold) in enumerate(lookups)]
     reads = _part(f, [lookup.inputs[2] for lookup, _ in lookups])
     shapes = tuple(lookup.takes[2][0] for lookup, _ in lookups)
 
@@ -40,11 +39,11 @@ def pose(functions: Functions, t0: Float[Array, ""], jumps: Float[Array, " jumps
     inputs = block.inputs + tuple(slot for lookup, _ in lookups for slot in lookup.outputs)
     operations = tuple(operation for operation in block.operations if operation.outputs not in taken)
     rhs = Switched.of(f.cut(block._replace(inputs=inputs, operations=operations), f.program.outputs))
-    history, tau = (Switched.of(one) if isinstance(one, Traced) else one for one in (history, tau))
+    history, tau = _switched(functions.history), _switched(functions.tau)
 
     jumps = jnp.sort(jumps)
     beginnings = _beginnings(t0, jumps, history)
-    count = math.prod(tau.function.shapes.shape if isinstance(tau, Switched) else tau.shape)
+    count = functions.delay_count
     marks = sum(map(len, [jumps, beginnings.times[1:], *(signal.ts for signal in signals)]))
     switches = sum(one.size for one in (rhs, history, tau) if isinstance(one, Switched))
     # Only a jump of the state itself needs the steps to end wherever an edge brings it round.
@@ -70,6 +69,10 @@ def pose(functions: Functions, t0: Float[Array, ""], jumps: Float[Array, " jumps
     )
 
 
+def _switched[T](function: Traced | T) -> Switched | T:
+    return Switched.of(function) if isinstance(function, Traced) else function
+
+
 def _timed_lookups(f: Traced) -> list[tuple[Operation, bool]]:
     """The reads of signals at times that are smooth functions of t alone, and whether each is held.
 
@@ -93,11 +96,10 @@ def _timed_lookups(f: Traced) -> list[tuple[Operation, bool]]:
 
 def _part(f: Traced, slots: Sequence[int]) -> Traced:
     """Some of the values within `f`, as a function of t."""
-    outputs: Slots = tuple(slots)
     block = f.program.block
     quiet = tuple(operation for operation in block.operations if not operation.acts)
-    part = block._replace(inputs=block.inputs[:1], operations=quiet, outputs=outputs)
-    return f.cut(part, jax.tree.structure(list(outputs)))
+    part = block._replace(inputs=block.inputs[:1], operations=quiet, outputs=tuple(slots))
+    return f.cut(part, jax.tree.structure(list(slots)))
 
 
 def _beginnings(t0: Array, jumps: Array, history: object) -> Rough:

@@ -79,8 +79,8 @@ def sweep(
                 again = np.zeros(grid.cells, bool)
                 again[done[np.linspace(0, len(done) - 1, _RECHECKED).astype(int)]] = True
                 with _without_callback_logs():
-                    for outcome in _compute(case, turn, grid, again, batch_size, block_size):
-                        ledger.confirm(*outcome)
+                    for cells, outcome in _compute(case, turn, grid, again, batch_size, block_size):
+                        ledger.confirm(cells, outcome)
     for failure in failures:
         ledger.record(*failure)
     left = int(ledger.pending.sum())

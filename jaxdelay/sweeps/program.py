@@ -42,7 +42,9 @@ class Program:
 
         def cell(shared: list[Any], arguments: dict[str, Any]) -> list[Any]:
             arrays = iter(shared)
-            function, keywords = structure.unflatten(next(arrays) if _is_input(y) else y for y in given)
+            function, keywords = jax.tree.unflatten(
+                structure, (next(arrays) if _is_input(y) else y for y in given)
+            )
             output, self.fixed = eqx.partition(function(**keywords, **arguments), eqx.is_array_like)
             leaves, self.structure = jax.tree.flatten(output)
             return [numbers_of(jnp.asarray(leaf)) for leaf in leaves]

@@ -46,6 +46,13 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.xdist_group(item.path.parent.name))
 
 
+@pytest.fixture(autouse=True)
+def one_step_formula(request, monkeypatch):
+    """Under jit `solve` compiles the stiff formula too, which doubles the time. Only its own tests need it."""
+    if request.path.name != "test_stiff.py":
+        monkeypatch.setattr("jaxdelay.solver.limits.FEW_STATES", 0)
+
+
 @pytest.fixture
 def compiled():
     """The names of the programs that are compiled during a test, or fetched from the cache on disk."""

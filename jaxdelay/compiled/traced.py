@@ -61,7 +61,8 @@ class Traced:
         """Another block over the same slots, without the operations and the arrays that it does not need."""
         (block, needed), program = block.pruned(), self.program
         arrays = {slot: y for slot, y in zip(program.arrays, self.arrays, strict=True) if slot in needed}
-        program = program._replace(block=block, arrays=tuple(arrays), outputs=outputs)
+        indices = tuple(index for index in program.indices if index[0] in needed)
+        program = program._replace(block=block, arrays=tuple(arrays), indices=indices, outputs=outputs)
         return Traced([*arrays.values()], self.numbers, program)
 
     @property

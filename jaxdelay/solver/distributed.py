@@ -99,8 +99,8 @@ def rules_among(tau: Any) -> list[Rule]:
         return []
     gaps, rules, first = np.diff(tau), [], 0
     while first + 5 <= len(gaps):
-        # A rule's gaps are symmetric, and the second is about half again as wide as the first.
-        if gaps[first] and 1.2 < gaps[first + 1] / gaps[first] < 1.6:
+        # A rule's gaps are symmetric, and the second is 1.5 to 1.9 times the first.
+        if gaps[first] and 1.5 < gaps[first + 1] / gaps[first] < 1.9:
             for nodes in 6 + np.flatnonzero(np.isclose(gaps[first + 4 :], gaps[first], rtol=1e-6, atol=0)):
                 points, run = _gauss(nodes)[0], tau[first : first + nodes]
                 middle, half = run.mean(), (run[-1] - run[0]) / (2 * points[-1])

@@ -67,6 +67,7 @@ def test_declared_jumps_are_exact_whichever_side_holds_the_value():
 
 def test_a_jump_that_is_hidden_from_the_solver_costs_steps_but_not_accuracy():
     step = jax.custom_jvp(lambda t: 1.0 * (t > 1.234))
+    step.defjvps(lambda change, *_: 0 * change)
     x = jd.solve(lambda t, x, z, _: step(t) - z[0], 0, [0, 5], 1).xs[-1, 0]
     assert x == pytest.approx(impulse_response(5 - 1.234, 1, 1, integrals=1), abs=1e-6)
 

@@ -27,7 +27,7 @@ def stiff(t, x, lagged, rate):
         ((decay, 1, TS, lambda t, x, _: 1 - t, 1.0), {}, "NEGATIVE_DELAY", "negative"),
         ((lambda t, x, z, _: x**2, 1, TS, 1), {}, "STEP_COLLAPSED", "blow up"),
         ((stiff, 0, TS, 1, 1e22), {"method": "explicit"}, "STEP_COLLAPSED", "stiff"),
-        ((stiff, 0, TS, 1, 1e12), {"method": "explicit"}, "MAX_STEPS", "stiff"),
+        ((stiff, 0, TS, 1, 1e12), {"method": "explicit", "max_steps": 2000}, "MAX_STEPS", "stiff"),
         ((decay, 1, TS, 1, 1.0), {"max_steps": 10}, "MAX_STEPS", "max_steps"),
         ((decay, 1, TS, 0, 20.0), {"dt": 0.5}, "STEP_COLLAPSED", "lower dt"),
     ],

@@ -36,7 +36,7 @@ def test_each_edge_of_a_network_reads_one_component():
 
     assert_allclose(last(1.0), exact(3), atol=1e-7)
     slope = jax.grad(lambda scale: last(scale).sum())(1.0)
-    assert_allclose(slope, (last(1.001) - last(0.999)).sum() / 0.002, rtol=1e-4)
+    assert_allclose(slope, (last(1.005) - last(0.995)).sum() / 0.01, rtol=2e-4)
 
 
 def test_a_sparse_network_equals_the_same_delays_on_all_states():

@@ -27,14 +27,14 @@ def require_doubles(function: str) -> None:
 
 
 def real_array(name: str, value: Any, *, finite: bool = True) -> Any:
-    """`value` as an array of doubles."""
+    """`value` as an array of doubles, which later changes to `value` do not reach."""
     if not isinstance(value, np.ndarray) and is_traced(value):
         return jnp.asarray(value, dtype=float)
     try:
         array = np.asarray(value)
         if value is None or array.dtype.kind in "cSUMm":
             raise TypeError(f"it holds {'None' if value is None else array.dtype}")
-        array = array.astype(float, copy=False)
+        array = array.astype(float, copy=not isinstance(value, jax.Array | list | tuple | float | int))
     except (TypeError, ValueError) as error:
         raise JaxdelayError(f"{name} must be a rectangular array of real numbers: {error}.") from None
     if finite and not np.isfinite(array).all():

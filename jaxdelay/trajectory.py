@@ -1,5 +1,6 @@
 """A log of one experiment."""
 
+import copy
 from collections.abc import Sequence
 from typing import Any
 
@@ -62,6 +63,16 @@ class Trajectory(eqx.Module):
     def ys(self) -> Float[Array, "samples p"]:
         """The outputs of a simulated plant that has a C, and otherwise `xs`."""
         return self.xs if self.outputs is None else self.outputs
+
+    @property
+    def notes(self) -> tuple[str, ...]:
+        """What `read_log` skipped, held or assumed, one sentence each. A log that is derived has none."""
+        return self.__dict__.get("_notes", ())
+
+    def noted(self, notes: Sequence[str]) -> Trajectory:
+        """With these `notes`. They are no field, so that logs stack and share programs whatever they say."""
+        object.__setattr__(log := copy.copy(self), "_notes", tuple(notes))
+        return log
 
     def filled(self, **arrays: Any) -> Trajectory:
         """With these arrays in place, unchecked."""

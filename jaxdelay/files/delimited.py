@@ -7,10 +7,9 @@ import statistics
 import warnings
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import TextIO
+from typing import NamedTuple, TextIO
 
 import chardet
-import clevercsv
 import pandas as pd
 
 from ..results import JaxdelayError
@@ -23,19 +22,35 @@ from .table import SAMPLE_ROWS, Table
 ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252"]
 # An epoch stamp that a double would round. Its column is kept as text.
 LONG_NUMBER = re.compile(r"\d{10,}[.,]\d|\d{16}|.*e\+?(09|1\d)$", re.I)
+# With this for a decimal mark, pandas leaves every number that has a mark as text.
+NO_MARK = "\x01"
 
 
-def read_text(path: Path, separator: str | None, encoding: str | None) -> Table:
+class Dialect(NamedTuple):
+    """What the user says about a text file."""
+
+    separator: str | None
+    encoding: str | None
+    decimal: str | None
+
+
+def read_text(path: Path, dialect: Dialect) -> Table:
     with path.open("rb") as raw:
-        encoding = encoding or chardet.detect(raw.read(2**18), include_encodings=ENCODINGS)["encoding"]
+        # A logger that loses power leaves zeros at the end.
+        found = chardet.detect(raw.read(2**18).replace(bytes(4), b""), include_encodings=ENCODINGS)
+    if not (encoding := dialect.encoding or found["encoding"]) and found["mime_type"] != "text/plain":
+        raise JaxdelayError(
+            f"{path.name} is not text, but {found['mime_type']}. Give it the extension of its format or, if "
+            "that format is not read, export the log as CSV."
+        )
     with path.open(encoding=encoding or "utf-8", errors="replace") as file:
-        return _table(path, file, separator)
+        return _table(path, file, dialect)
 
 
-def _table(path: Path, file: TextIO, separator: str | None) -> Table:
+def _table(path: Path, file: TextIO, dialect: Dialect) -> Table:
     """The first lines give the layout, and pandas then reads the data in one call."""
     lines = list(itertools.islice(file, SAMPLE_ROWS))
-    separator = separator or _separator(lines)
+    separator = dialect.separator or _separator(lines)
     rows = list(_split(lines, separator))
     start = layout.data_start(rows)
     if start is None:
@@ -49,9 +64,8 @@ def _table(path: Path, file: TextIO, separator: str | None) -> Table:
     header, width = layout.header_rows(above, data)
     if not header and separator == ",":
         _refuse_split_decimals(path, above, data[0], start + 1)
-    decimal = decimal_mark(itertools.chain(*data))
-    if decimal is None and separator == ";" and any("," in cell for cell in data[0]):
-        decimal = ","
+    decimal = dialect.decimal or decimal_mark(itertools.chain(*rows[start:]))
+    mark = NO_MARK if decimal == separator else decimal or ("." if separator == "," else NO_MARK)
 
     # pandas reads a path on all cores, but miscounts lines that end in a bare carriage return.
     source = path if file.newlines in ("\n", "\r\n") else file
@@ -60,7 +74,7 @@ def _table(path: Path, file: TextIO, separator: str | None) -> Table:
         frame = pd.read_csv(
             source,
             sep=r"\s+" if separator == " " else separator,
-            decimal="," if decimal == "," != separator else ".",
+            decimal=mark,
             encoding=file.encoding,
             encoding_errors="replace",
             skiprows=start,
@@ -72,12 +86,21 @@ def _table(path: Path, file: TextIO, separator: str | None) -> Table:
         )
     frame.index += start + 1
     _refuse_long_lines(path, frame.iloc[:, width:], width)
+    table = Table(
+        path.name, header, frame.iloc[:, :width], "line", usual_decimal="," if separator == ";" else "."
+    )
+    table.decimal = decimal or decimal_mark(
+        itertools.chain(*(frame[k] for k in frame if frame[k].dtype.kind == "O"))
+    )
+    table.note_skipped(layout.titles(rows[:start], header), "titles and headers")
     file.seek(0)
-    frame = _mended(path, frame.iloc[:, :width], data, itertools.islice(_split(file, separator), start, None))
-    return Table(path.name, header, frame, "line", decimal)
+    _mend(table, data, itertools.islice(_split(file, separator), start, None))
+    return table
 
 
 def _separator(lines: list[str]) -> str:
+    import clevercsv
+
     body = [line for line in lines[-100:] if re.search(r"\d", line) and not line.startswith("#")][-30:]
     dialect = clevercsv.Detector().detect("".join(body), delimiters=list(",;\t|"))
     return (dialect and dialect.delimiter) or " "
@@ -118,32 +141,35 @@ def _refuse_long_lines(path: Path, spare: pd.DataFrame, width: int) -> None:
             )
 
 
-def _mended(
-    path: Path, frame: pd.DataFrame, data: list[list[str]], rows: Iterator[list[str]]
-) -> pd.DataFrame:
+def _mend(table: Table, data: list[list[str]], rows: Iterator[list[str]]) -> None:
     """Drop empty lines, and blank those that lack a cell, since their values may be in the wrong columns.
 
-    pandas pads a short line, so the cells are counted in those `rows` whose last number is missing.
+    pandas pads a short line and reads NaN like an empty cell, so those `rows` whose last number is missing
+    are looked at again.
     """
-    usual = statistics.mode(map(len, data))
+    frame, usual = table.frame, statistics.mode(map(len, data))
     numeric = layout.numeric_columns([row[:usual] for row in data]) or [0]
     first, last = numeric[0], numeric[-1]
-    open_ended = frame[pd.to_numeric(frame[last], errors="coerce").isna()]
-    if open_ended.empty:
-        return frame
-    empty = open_ended.index[open_ended.isna().all(axis=1)]
-    suspect = frame.index.isin(open_ended.index.drop(empty))
-    short = [
-        line
-        for line, row in zip(frame.index[suspect], itertools.compress(rows, suspect), strict=False)
+    suspect = (
+        frame[last] if frame[last].dtype.kind in "biuf" else pd.to_numeric(frame[last], errors="coerce")
+    ).isna()
+    if not suspect.any():
+        return
+    spacing, empty, short = list[int](), list[int](), list[int]()
+    for line, row in zip(frame.index[suspect], itertools.compress(rows, suspect), strict=False):
+        if not any(map(str.strip, row)):
+            (empty if len(row) > 1 else spacing).append(line)
         # A note does not start with a value, and a line that has its last value lacks only text.
-        if first < len(row) < usual
-        and layout.is_value(row[first])
-        and not any(map(layout.is_value, row[last:]))
-    ]
+        elif (
+            first < len(row) < usual
+            and layout.is_value(row[first])
+            and not any(map(layout.is_value, row[last:]))
+        ):
+            short.append(line)
     if len(short) > max(3, len(frame) // 10):
         raise JaxdelayError(
-            f"{path.name} has {len(short):,} lines with fewer than {usual} values, such as line {short[0]}. "
+            f"{table.source} has {len(short):,} lines with fewer than {usual} values, such as line {short[0]}. "
             "Save it with the separators of its empty cells, which show what is missing."
         )
-    return frame.drop(index=short).reindex(frame.index.drop(empty))
+    table.note_skipped(short, f"what has fewer than {usual} values")
+    table.frame, table.empty = frame.drop(index=short).reindex(frame.index.drop(spacing + empty)), empty

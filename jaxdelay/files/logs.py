@@ -1,8 +1,10 @@
 """A log file as a trajectory."""
 
+import collections
 import os
-from collections.abc import Iterator, Sequence
-from pathlib import Path
+from collections.abc import Sequence
+from decimal import Decimal
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -10,16 +12,24 @@ import pandas as pd
 from .. import checks
 from ..results import JaxdelayError
 from ..trajectory import Trajectory
-from . import binary
-from .cells import numbers
-from .clock import find_time, read_times, unit_of
-from .rows import complete_rows, data_rows, oldest_first
-from .table import Table
+from .alignment import complete_rows, merged
+from .clock import chosen_twice, find_clocks
+from .columns import Channel, as_keys, choose
+from .delimited import Dialect
+from .formats import read_tables
+from .rows import TIME, counted, data_rows, oldest_first
+from .table import Key, Table
+from .times import read_times, unit_of
 
-MAX_BYTES = 8 * 2**30
-WORKBOOKS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
+Columns = Key | Sequence[Key]
 
-Columns = str | int | Sequence[str | int]
+
+class _Clock(NamedTuple):
+    """A table's time column, or the interval between its rows."""
+
+    table: Table
+    column: int | None
+    dt: float = 0.0
 
 
 def read_log(
@@ -28,124 +38,123 @@ def read_log(
     states: Columns,
     inputs: Columns | None,
     loads: Columns | None = None,
-    time: str | int | None = None,
-    dt: float | None = None,
+    time: Columns | None = None,
+    dt: float | Sequence[float] | None = None,
     time_unit: str | None = None,
+    timezone: str | None = None,
     blanks: str | None = None,
     sheet: str | None = None,
     separator: str | None = None,
+    decimal: str | None = None,
     encoding: str | None = None,
 ) -> Trajectory:
-    """Read one experiment from a text file, a workbook, a MATLAB or NumPy file, or a DataFrame.
+    """Read one experiment from a file or a DataFrame. Its `notes` say what was skipped, held or assumed.
 
     Times come back in seconds where the log gives their unit. Dates, clock times and epoch stamps count from
-    the first row. Uneven sampling, repeated stamps and gaps are left as they are.
+    the first row. Uneven sampling, repeated stamps and gaps are left as they are. Channels with clocks of
+    their own are read at the times of the slowest.
 
     Args:
-        path: The file, of at most 8 GiB, or a pandas DataFrame.
-        states: The measured columns, by name or by position from 0. A name may leave out its unit.
-        inputs: The columns of the inputs, likewise.
-        loads: The columns of measured disturbances, which a controller may read but cannot move.
-        time: The column of the times. By default it is found from the header and the values.
-        dt: The interval between rows, in place of a time column.
+        path: A DataFrame, or a file of up to 8 GiB: text, a workbook, MATLAB, NumPy, HDF5, Parquet or JSON.
+        states: The measured columns or tags, by name or by position from 0. A name may leave out its unit.
+        inputs: Those of the inputs, likewise.
+        loads: Those of measured disturbances, which a controller may read but cannot move.
+        time: The column of the times, or several. By default they are found from the header and the values.
+        dt: The interval between rows, in place of a time column, or one for each chosen column.
         time_unit: "ns", "us", "ms", "s", "min", "h" or "d", where the header does not say.
+        timezone: The zone of local dates and times, such as "Europe/Berlin", if the clocks change in the log.
         blanks: "drop" drops rows with a blank cell, and "hold" repeats the cell above. By default rows are
             dropped, an input written only when it changes is held, and losing most of the rows is an error.
-        sheet: The sheet of a workbook. By default it is the first that has the columns.
+        sheet: The sheet of a workbook, or the file in a zip archive. By default, wherever the columns are.
         separator: The character between the values of a text file, where " " stands for any white space.
+        decimal: The decimal mark, "." or ",", where no number shows it.
         encoding: The code page of a text file that is neither Unicode nor Western European.
     """
-    if blanks not in (None, "drop", "hold"):
-        raise JaxdelayError(f"blanks must be 'drop' or 'hold', but is {blanks!r}.")
-    if dt is not None and (time is not None or checks.shaped("dt", dt, ()) <= 0):
-        raise JaxdelayError(f"Give either time or a positive dt, not time={time!r} with dt={dt!r}.")
+    for name, value, choices in ("blanks", blanks, ("drop", "hold")), ("decimal", decimal, (".", ",")):
+        if value not in (None, *choices):
+            raise JaxdelayError(f"`{name}` must be {choices[0]!r} or {choices[1]!r}, but is {value!r}.")
+    if dt is not None and (time is not None or (checks.real_array("dt", dt) <= 0).any()):
+        raise JaxdelayError("Give either `time` or a positive `dt`.")
     if time_unit is not None and not unit_of(time_unit):
         raise JaxdelayError(f"time_unit must be 'ns', 'us', 'ms', 's', 'min', 'h' or 'd', not {time_unit!r}.")
-    table, x, u, w, t = _choose(_tables(path, sheet, separator, encoding), states, inputs, loads, time)
-    columns = {k: numbers(table.frame[k], table.decimal) for k in x + u + w}
-    if dt is None:
-        clock = t[0] if t else find_time(table, x + u + w)
-        columns[clock], calendar = read_times(table, clock, time_unit)
-    samples = data_rows(table, columns)
-    if dt is not None:
-        clock, calendar = table.width, False
-        samples[clock] = np.arange(len(samples)) * np.asarray(dt, float)
-    samples = oldest_first(table, complete_rows(table, samples, x, u + w, clock, blanks), clock)
-    ts = samples[clock].to_numpy()
-    return Trajectory(
-        ts - (ts[0] if calendar else 0),
-        np.column_stack([samples[k] for k in x]),
-        np.column_stack([samples[k] for k in u]) if u else None,
-        loads=np.column_stack([samples[k] for k in w]) if w else None,
-        load_names=[table.name(k) for k in w] if w else None,
-        state_names=[table.name(k) for k in x],
-        input_names=[table.name(k) for k in u],
-    )
+    roles, time = [as_keys(role) for role in (states, inputs, loads)], as_keys(time)
+    if not roles[0]:
+        raise JaxdelayError("`states` must name a column or more.")
 
-
-def _tables(
-    source: str | os.PathLike | pd.DataFrame, sheet: str | None, separator: str | None, encoding: str | None
-) -> Iterator[Table]:
-    if isinstance(source, pd.DataFrame):
-        yield from binary.read_frame(source)
-        return
-    if not isinstance(source, str | os.PathLike):
-        raise JaxdelayError(f"path must be a file's path or a DataFrame, not a {type(source).__name__}.")
-    path = Path(source).expanduser()
-    if not path.is_file():
-        raise JaxdelayError(f"There is no file at {path}. Check the path.")
-    if path.stat().st_size > MAX_BYTES:
-        raise JaxdelayError(f"{path.name} is larger than the limit of {MAX_BYTES >> 30} GiB. Split it.")
-    suffix = path.suffix.lower()
-    try:
-        if suffix in WORKBOOKS:
-            yield from binary.read_workbook(path, sheet)
-        elif suffix == ".mat":
-            yield from binary.read_matlab(path)
-        elif suffix in (".npz", ".npy"):
-            yield from binary.read_numpy(path)
-        else:
-            from .delimited import read_text
-
-            yield read_text(path, separator, encoding)
-    except JaxdelayError, ImportError:
-        raise
-    except pd.errors.ParserError as error:
-        raise JaxdelayError(
-            f"{path.name} has a line with too many values or an unclosed quote. Correct or delete it. {error}"
-        ) from None
-    except Exception as error:
-        # Each reader has errors of its own for a damaged file.
-        raise JaxdelayError(
-            f"{path.name} cannot be read: {error}. Check that it is whole and that its extension is right."
-        ) from error
-
-
-def _choose(
-    tables: Iterator[Table],
-    states: Columns,
-    inputs: Columns | None,
-    loads: Columns | None,
-    time: str | int | None,
-) -> tuple[Table, list[int], list[int], list[int], list[int]]:
-    """The first sheet or set of variables that has the columns, and their positions in it."""
-    errors = []
+    tables = read_tables(path, sheet, Dialect(separator, encoding, decimal))
     for table in tables:
-        try:
-            x, u, w, t = map(table.find, (states, inputs, loads, time))
-        except JaxdelayError as error:
-            errors.append(str(error))
-            continue
-        if not x or len(t) > 1:
-            raise JaxdelayError(f"states must name a column or more, and time at most one. {table.listing()}")
-        chosen = x + u + w + t
-        if twice := [column for column in chosen if chosen.count(column) > 1]:
-            raise JaxdelayError(
-                f"The column {table.name(twice[0])!r} is chosen twice. Name each once among states, "
-                "inputs, loads and time."
-            )
-        return table, x, u, w, t
-    raise JaxdelayError(
-        "\n".join(errors)
-        or "The file holds no columns of numbers. Save MATLAB tables and timeseries as arrays, or as CSV."
+        table.decimal = decimal or table.decimal
+    found = choose(tables, [key for role in roles for key in role], time)
+    x, u, w = ([channel for key in role for channel in found[key]] for role in roles)
+    channels = x + u + w
+    clocks = _clocks(channels, time, dt)
+    parts, origins = zip(
+        *(_samples(clock, columns, time_unit, timezone, blanks) for clock, columns in clocks.items()),
+        strict=True,
     )
+    samples = parts[0] if len(parts) == 1 else merged(parts, origins, channels)
+    samples = complete_rows(samples, channels, len(x), blanks, own_clocks=len(parts) > 1)
+
+    notes = [note for table, _ in channels for note in table.notes]
+    ts = samples[TIME].to_numpy()
+    if any(origins):
+        ts = ts - ts[0]
+        notes.append("The times count from the first row that was kept.")
+    xs, us, ws = np.split(samples[list(range(len(channels)))].to_numpy(), np.cumsum([len(x), len(u)]), axis=1)
+    names = [[channel.name for channel in role] for role in (x, u, w)]
+    log = Trajectory(
+        ts, xs, us, loads=ws, state_names=names[0], input_names=names[1], load_names=names[2] or None
+    )
+    return log.noted(list(dict.fromkeys(notes)))
+
+
+def _clocks(
+    channels: list[Channel], time: list[Key], dt: float | Sequence[float] | None
+) -> dict[_Clock, dict[int, int]]:
+    """For each clock, the columns that it times, under their places among the channels."""
+    if twice := [channel for channel in channels if channels.count(channel) > 1]:
+        raise chosen_twice(twice[0].name)
+    tables = dict.fromkeys(table for table, _ in channels)
+    if dt is None:
+        found = {
+            table: find_clocks(table, [k for owner, k in channels if owner is table], time)
+            for table in tables
+        }
+        clocks = [_Clock(table, found[table][column]) for table, column in channels]
+    elif np.ndim(dt) == 0 and len({len(table.frame) for table in tables}) > 1:
+        lengths = {channel.name: len(channel.table.frame) for channel in channels}
+        raise JaxdelayError(f"The channels have different lengths, {lengths}. Give `dt` for each.")
+    else:
+        intervals = checks.shaped("dt", dt if np.ndim(dt) else [dt] * len(channels), (len(channels),))
+        clocks = [
+            _Clock(table, None, float(one)) for (table, _), one in zip(channels, intervals, strict=True)
+        ]
+    timed: dict[_Clock, dict[int, int]] = collections.defaultdict(dict)
+    for place, clock in enumerate(clocks):
+        timed[clock][place] = channels[place].column
+    return timed
+
+
+def _samples(
+    clock: _Clock, columns: dict[int, int], time_unit: str | None, timezone: str | None, blanks: str | None
+) -> tuple[pd.DataFrame, list[Decimal]]:
+    """The channels of one clock, oldest first, and the instants from which their times may count."""
+    table, origins = clock.table, list[Decimal]()
+    read, labels = {k: table.numbers(k) for k in columns.values()}, list(columns)
+    if clock.column is not None:
+        read[clock.column], origins = read_times(table, clock.column, time_unit, timezone)
+        labels.append(TIME)
+    samples = data_rows(table, read).set_axis(labels, axis=1)
+    for place, column in columns.items():
+        if not np.isfinite(samples[place]).any():
+            raise JaxdelayError(
+                f"The column {table.name(column)!r} of {table.source} is empty. {table.listing()}"
+            )
+    if clock.column is None:
+        return counted(table, samples, clock.dt, blanks), origins
+    if 2 * samples[TIME].count() < samples[list(columns)].count().max():
+        raise JaxdelayError(
+            f"The time column {table.name(clock.column)!r} of {table.source} is blank in most rows. Name another "
+            "with time=, or give the sampling interval with dt=."
+        )
+    return oldest_first(table, samples), origins

@@ -1,14 +1,15 @@
-"""Which rows of a table are samples: not its notes, its footer or its rows with blank cells."""
+"""Which rows of a table are samples, and not its notes or its footer, and their order in time."""
 
 import numpy as np
 import pandas as pd
-from jaxtyping import Float
 
 from ..results import JaxdelayError
-from .cells import Column, is_number, numbers, text
+from .cells import Column, is_number, text
 from .table import Table
 
 FOOTER_ROWS = 50
+# The label of the times among the channels, which are numbered from 0.
+TIME = -1
 
 
 def data_rows(table: Table, columns: dict[int, Column]) -> pd.DataFrame:
@@ -16,89 +17,79 @@ def data_rows(table: Table, columns: dict[int, Column]) -> pd.DataFrame:
 
     Words beside numbers are a fault, unless no sound row follows. Alone in a row they are a note.
     """
+    for k, column in columns.items():
+        if column.doubtful is not None:
+            raise _fault(
+                table, column.doubtful, k, "leaves the decimal mark in doubt. Pass decimal='.' or decimal=','"
+            )
     filled = np.any([np.isfinite(column.values) for column in columns.values()], axis=0)
     worded = np.any([column.words for column in columns.values()], axis=0)
-    sound, note = filled & ~worded, worded & ~filled
-    # A blank or a word such as "Total" in a first column of numbers marks a footer, even if it is not chosen.
+    sound, note, totals = filled & ~worded, worded & ~filled, worded
+    # A word such as "Total" in a first column of numbers marks a footer, even if that is not chosen.
     if 0 not in columns and all(map(is_number, table.frame[0].iloc[:3])):
-        lead = numbers(table.frame[0], table.decimal)
-        sound &= np.isfinite(lead.values)
+        lead = table.numbers(0)
         note = (note & np.isnan(lead.values)) | (lead.words & ~filled)
-    data = ~note
-    end = len(sound) - sound[::-1].argmax()
-    if data[end:].sum() <= min(FOOTER_ROWS, (end + 1) // 2):
-        data[end:] = False
-    if (faulty := worded & data).any():
+        # A word that repeats is the column's value.
+        totals = worded | (lead.words & table.frame[0][lead.words & filled].is_unique)
+    end = len(sound) - (sound & ~totals)[::-1].argmax()
+    if totals[end:].any() and np.count_nonzero(~note[end:]) <= min(FOOTER_ROWS, (end + 1) // 2):
+        note[end:] = True
+    if (faulty := worded & ~note).any():
         row = int(faulty.argmax())
-        raise _fault(table, row, next(k for k, column in columns.items() if column.words[row]))
-    if not data.any() or np.count_nonzero(note) > np.count_nonzero(data) + FOOTER_ROWS:
+        k = next(k for k, column in columns.items() if column.words[row])
+        raise _fault(
+            table, row, k, "is not a number or a time like the others. Correct the cell or leave it empty"
+        )
+    if note.all() or np.count_nonzero(note) > np.count_nonzero(~note) + FOOTER_ROWS:
         raise JaxdelayError(
             f"Most rows of {table.source} have no numbers in the chosen columns. {table.listing()}"
         )
-    return pd.DataFrame({k: column.values for k, column in columns.items()}, table.frame.index, copy=False)[
-        data
-    ]
+    table.note_skipped(table.frame.index[note], "notes, repeated headers or a footer")
+    for k, column in columns.items():
+        if column.assumed:
+            table.notes.append(
+                f"Took the mark in {column.assumed!r}, in {table.name(k)!r}, for a decimal mark. If it is not, "
+                "give decimal=."
+            )
+    samples = pd.DataFrame({k: column.values for k, column in columns.items()}, table.frame.index, copy=False)
+    return samples[~note] if note.any() else samples
 
 
-def _fault(table: Table, row: int, column: int) -> JaxdelayError:
+def _fault(table: Table, row: int, column: int, cause: str) -> JaxdelayError:
     cell = text(table.frame[column].iloc[row])
-    cause = "is not a number or a time like the others. Correct the cell or leave it empty"
-    if is_number(cell):
-        cause = "leaves the decimal mark in doubt. Save the file with decimal points and no thousands marks"
     return JaxdelayError(
         f"{table.where(table.frame.index[row])}: {cell!r} in {table.name(column)!r} {cause}."
     )
 
 
-def complete_rows(
-    table: Table, samples: pd.DataFrame, states: list[int], inputs: list[int], clock: int, blanks: str | None
-) -> pd.DataFrame:
-    """The rows that have a time and every value, once the columns that are held have been filled."""
-    written, chosen = np.isfinite(samples), states + inputs
-    if written.all(axis=None):
-        return samples
-    mostly_lost = written[chosen].all(axis=1).mean() < 0.5
-    for k in chosen:
-        if not written[k].any():
-            raise JaxdelayError(f"The column {table.name(k)!r} of {table.source} is empty. {table.listing()}")
-        on_change = blanks is None and k in inputs and _written_on_change(samples[k].to_numpy(), mostly_lost)
-        if blanks == "hold" or on_change:
-            samples[k], written[k] = samples[k].where(written[k]).ffill(), written[k].cummax()
-    complete = written[chosen].all(axis=1)
-    if not complete.any() or (blanks is None and complete.mean() < 0.5):
-        k = written[chosen].sum().idxmin()
-        raise JaxdelayError(
-            f"Only {complete.sum():,} of the {len(complete):,} rows of {table.source} are complete: "
-            f"{table.name(k)!r} is blank in {(~written[k]).sum():,}. Pass blanks='hold' if a value stands "
-            "until the next one is written, or blanks='drop' to keep only the complete rows."
-        )
-    if written[clock].mean() < 0.5 or not written[clock][complete].any():
-        raise JaxdelayError(
-            f"The time column {table.name(clock)!r} of {table.source} is blank in most rows. Name another "
-            "with time=, or give the sampling interval with dt=."
-        )
-    return samples[complete & written[clock]]
+def counted(table: Table, samples: pd.DataFrame, dt: float, blanks: str | None) -> pd.DataFrame:
+    """The samples with the times 0, dt, 2 dt and so on. A lost one keeps its place."""
+    empty = pd.Index(table.empty, int)
+    if len(empty := empty[empty < samples.index[-1]]):
+        if blanks is None:
+            raise JaxdelayError(
+                f"{table.where(empty[0])} has only empty cells, and no time says whether a sample was lost "
+                "there. If so, pass blanks='drop' to leave a gap. If not, delete such rows."
+            )
+        samples = samples.reindex(samples.index.union(empty))
+    samples[TIME] = np.arange(len(samples)) * dt
+    return samples
 
 
-def _written_on_change(values: Float[np.ndarray, " rows"], mostly_lost: bool) -> bool:
-    """Whether no entry repeats the one before, and blanks follow many, unlike a channel that died.
-
-    A smooth signal with dropouts looks the same, unless most rows are blank or it has only a few levels.
-    """
-    rows = np.flatnonzero(np.isfinite(values))
-    if (np.diff(rows, append=len(values) + 1) > 1).mean() < 0.3 or not np.diff(values[rows]).all():
-        return False
-    return mostly_lost or 4 * len(np.unique(values[rows])) <= len(rows)
-
-
-def oldest_first(table: Table, samples: pd.DataFrame, clock: int) -> pd.DataFrame:
-    ts = samples[clock].to_numpy()
-    rises, falls = ts[1:] > ts[:-1], ts[1:] < ts[:-1]
-    direction, back = (-1, rises) if np.count_nonzero(falls) > np.count_nonzero(rises) else (1, falls)
-    if back.any():
+def oldest_first(table: Table, samples: pd.DataFrame) -> pd.DataFrame:
+    ts = samples[TIME][np.isfinite(samples[TIME]) & samples.drop(columns=TIME).notna().any(axis=1)]
+    rises, falls = (steps := np.diff(ts)) > 0, steps < 0
+    newest_first = np.count_nonzero(falls) > np.count_nonzero(rises)
+    if (back := rises if newest_first else falls).any():
         k = int(back.argmax())
-        raise JaxdelayError(
-            f"{table.where(samples.index[k + 1])}: the time turns back, from {ts[k]:.12g} to {ts[k + 1]:.12g}"
-            ". If a new run starts there, split the log and pass the runs as a list. Else sort the rows."
+        summer = " If summer time ends there, name the zone with timezone=." * bool(
+            1800 <= abs(steps[k]) <= 3600
         )
-    return samples.iloc[::direction]
+        raise JaxdelayError(
+            f"{table.where(ts.index[k + 1])}: the time turns back, from {ts.iloc[k]:.12g} to "
+            f"{ts.iloc[k + 1]:.12g}.{summer} If a new run starts there, split the log into one for each run. "
+            "Else sort the rows."
+        )
+    if newest_first:
+        table.notes.append("Turned the log round, since its newest row is first.")
+    return samples.iloc[::-1] if newest_first else samples

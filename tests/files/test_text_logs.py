@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import jaxdelay as jd
-from jaxdelay.files import logs
+from jaxdelay.files import formats
 from tests.reference import shared
 
 ROWS = 40
@@ -206,8 +206,8 @@ def test_an_input_whose_channel_died_is_not_held(read):
         (CLEAN, {"states": 1.5}, "name or its position"),
         (CLEAN, {"states": []}, "a column or more"),
         (CLEAN, {"states": "u"}, "'u' is chosen twice"),
-        (CLEAN, {"dt": -1}, "positive dt"),
-        (CLEAN, {"dt": 1, "time": "t"}, "either time or"),
+        (CLEAN, {"dt": -1}, "positive `dt`"),
+        (CLEAN, {"dt": 1, "time": "t"}, "either `time` or"),
         (CLEAN, {"blanks": "zero"}, "'drop' or 'hold'"),
         ("t,x (a),x (b),u\n" + body(), {"states": "x"}, r"fits the columns \[1, 2\]"),
         (body(), {}, "no header.*positions"),
@@ -232,8 +232,8 @@ def test_a_refusal_names_the_cause(read, text, options, message):
 def test_a_missing_or_oversized_file_is_refused(read, tmp_path, monkeypatch):
     with pytest.raises(jd.JaxdelayError, match="no file at"):
         jd.read_log(tmp_path / "absent.csv", states=1, inputs=2)
-    monkeypatch.setattr(logs, "MAX_BYTES", 100)
-    with pytest.raises(jd.JaxdelayError, match="larger than the limit"):
+    monkeypatch.setattr(formats, "MAX_BYTES", 100)
+    with pytest.raises(jd.JaxdelayError, match="more than the limit"):
         read(CLEAN)
 
 

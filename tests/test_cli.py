@@ -1,3 +1,5 @@
+import argparse
+import io
 import subprocess
 import sys
 
@@ -7,6 +9,7 @@ import pytest
 import jaxdelay as jd
 from benchmarks.truth import true_excess
 from jaxdelay.cli import main
+from jaxdelay.cli.arguments import in_flags
 from tests.learning.logs import cutting
 from tests.reference import shared
 
@@ -48,6 +51,41 @@ def test_the_log_is_never_overwritten(log, capsys):
     assert main(["learn", *log, "--tau", "1.3", "--out", "./log.csv"]) == 1
     assert "would replace" in capsys.readouterr().err
     assert len(jd.read_log("log.csv", states="x", inputs="force").ts) == 4001
+
+
+def test_notes_and_refusals_speak_of_flags_in_any_code_page(tmp_path, monkeypatch):
+    (path := tmp_path / "max_tau.csv").write_text("time_ms,Δx,u\n0,1,1\n5,,1\n10,2,1\n15,3,1\n", "utf-8")
+    for name in "stdout", "stderr":
+        monkeypatch.setattr(sys, name, io.TextIOWrapper(io.BytesIO(), "cp1252", write_through=True))
+    command = ["identify", str(path), "--states", "Δx", "--inputs", "u"]
+    assert main([*command, "--tau", "1", "--blanks", "hold"]) == main([*command, "--time-unit", "age"]) == 1
+    assert rb"max_tau.csv: Held each of the 3 entries of '\u0394x'" in sys.stdout.buffer.getvalue()
+    assert b"--time-unit must be" in sys.stderr.buffer.getvalue()
+
+
+@pytest.mark.parametrize(
+    ("message", "expected"),
+    [
+        (
+            "The log's max_tau, or pass open_loop=True, isn't tau.",
+            "The log's --max-tau, or pass --open-loop, isn't --tau.",
+        ),
+        ('Leave `order` out, or use method="paired".', "Leave --order out, or use --method paired."),
+        ("Name it with time=, or pass decimal=','.", "Name it with --time, or pass --decimal ','."),
+        ("max_tau.csv has no column 'max_tau' or \"it's tau\". Try `multisine`.", None),
+    ],
+)
+def test_keywords_become_flags_and_users_text_stays(message, expected):
+    args = argparse.Namespace(
+        **dict.fromkeys(["max_tau", "open_loop", "tau", "order", "method", "time", "decimal"])
+    )
+    assert in_flags(message, args) == (expected or message)
+
+
+def test_a_read_only_output_is_refused_before_the_work(log, tmp_path, capsys):
+    (tmp_path / "law.json").touch(0o444)
+    assert main(["learn", *log, "--out", "law.json"]) == 1
+    assert "read-only" in capsys.readouterr().err
 
 
 def test_two_measured_heaters(tmp_path):

@@ -4,16 +4,21 @@ import argparse
 import atexit
 import gc
 import importlib.metadata
+import io
 import os
 import sys
 from collections.abc import Sequence
 
 import platformdirs
 
-from . import demo, export, identify, learn
+from . import arguments, demo, export, identify, learn
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    for stream in sys.stdout, sys.stderr:
+        if isinstance(stream, io.TextIOWrapper):
+            # A column's name may have letters that the console's code page lacks.
+            stream.reconfigure(errors="backslashreplace")
     parser = argparse.ArgumentParser(
         prog="jaxdelay", description="Optimal controllers for plants with time delay, from logs."
     )
@@ -32,7 +37,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         args.run(args)
     except (JaxdelayError, OSError) as error:
-        print(f"jaxdelay: {error}", file=sys.stderr)
+        print(f"jaxdelay: {arguments.in_flags(str(error), args)}", file=sys.stderr)
         return 1
     return 0
 

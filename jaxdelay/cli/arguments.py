@@ -5,16 +5,40 @@ import dataclasses
 import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from ..trajectory import Trajectory
 
 _READER_OPTIONS = {
-    "time": "the time column (default: found by its name)",
     "time_unit": "the time column's unit, where its header does not give it",
+    "timezone": "the zone of local times, such as Europe/Berlin, if the clocks change during the log",
     "blanks": "what a blank cell means: drop (the row) or hold (the last value)",
-    "sheet": "the sheet of a workbook",
+    "sheet": "the sheet of a workbook, or the file in a zip archive",
     "separator": "the separator of a text file",
+    "decimal": "the decimal mark, . or , where no number shows it",
     "encoding": "the encoding of a text file that is neither Unicode nor Windows-1252",
 }
+
+
+# Users' quoted text, or else a keyword as messages write it: `order`, dt=, open_loop=True, max_tau or tau.
+_KEYWORD = re.compile(
+    r"""(?<![\w=])(['"]).*?\1(?!\w)|(?<![\w/\\.=-])(?:`(?P<quoted>\w+)`"""
+    r"""|(?P<given>\w+)=(?P<value>'[^']*'|"[^"]*"|\w*)|(?P<plain>\w+_\w+|tau|setpoint|(?<=raise )R)(?![\w/]|\.\w))"""
+)
+
+
+def in_flags(message: str, args: argparse.Namespace) -> str:
+    """A message of the library, with the command's flags in place of the keywords that they stand for."""
+
+    def flag(match: re.Match[str]) -> str:
+        name, value = match["quoted"] or match["given"] or match["plain"], match["value"] or "True"
+        if name not in vars(args):
+            return match[0]
+        name, value = name.replace("_", "-"), value.strip("'\"") if value[1:-1].isalnum() else value
+        return {"True": f"--{name}", "False": f"--no-{name}"}.get(value, f"--{name} {value}")
+
+    return _KEYWORD.sub(flag, message)
 
 
 def allow_negative_numbers(parser: argparse.ArgumentParser) -> None:
@@ -35,7 +59,11 @@ def numbers(text: str) -> Any:
 def add_log_arguments(parser: argparse.ArgumentParser) -> None:
     allow_negative_numbers(parser)
     parser.add_argument(
-        "logs", nargs="+", type=Path, metavar="LOG", help="CSV, text, xlsx, .mat or .npz; one run each"
+        "logs",
+        nargs="+",
+        type=Path,
+        metavar="LOG",
+        help="text, xlsx, .mat, .npz, HDF5, Parquet or JSON; one run each",
     )
     for flags, kind in (["--states", "--outputs"], "measured"), (["--inputs"], "inputs'"):
         parser.add_argument(
@@ -72,7 +100,12 @@ def add_log_arguments(parser: argparse.ArgumentParser) -> None:
         help="whether the log was taken without feedback",
     )
     reading = parser.add_argument_group("reading the log")
-    reading.add_argument("--dt", type=float, help="the sampling interval, for a log without a time column")
+    reading.add_argument(
+        "--time", type=names, metavar="T", help="the time column or columns (default: found)"
+    )
+    reading.add_argument(
+        "--dt", type=numbers, help="the sampling interval, or one for each column, for a log without times"
+    )
     for name, text in _READER_OPTIONS.items():
         reading.add_argument(f"--{name.replace('_', '-')}", help=text)
 
@@ -88,21 +121,25 @@ def add_plot_argument(parser: argparse.ArgumentParser, default: str) -> None:
     )
 
 
-def read_runs(args: argparse.Namespace) -> list[Any]:
+def read_runs(args: argparse.Namespace) -> list[Trajectory]:
+    """The logs, after printing what was skipped, held or assumed in each."""
     from ..files.logs import read_log
 
-    options: Any = {
-        name: value for name in ("dt", *_READER_OPTIONS) if (value := getattr(args, name)) is not None
+    options = {
+        name: getattr(args, name) for name in ("states", "inputs", "loads", "time", "dt", *_READER_OPTIONS)
     }
-    runs = [
-        read_log(path, states=args.states, inputs=args.inputs, loads=args.loads, **options)
-        for path in args.logs
-    ]
-    return [dataclasses.replace(run, hold=args.hold) for run in runs]
+    runs = []
+    for path in args.logs:
+        run = read_log(path, **options)
+        for note in run.notes:
+            print(f"{path.name}: {in_flags(note, args)}")
+        runs.append(dataclasses.replace(run, hold=args.hold))
+    return runs
 
 
 def check_outputs(outputs: Sequence[Path | None], inputs: Sequence[Path] = ()) -> None:
     """Refuse, before any work is done, a file that cannot be written or that would replace another."""
+    from ..files.atomic import require_writable
     from ..results import JaxdelayError
 
     taken = list(inputs)
@@ -114,6 +151,5 @@ def check_outputs(outputs: Sequence[Path | None], inputs: Sequence[Path] = ()) -
             raise JaxdelayError(
                 f"Writing {path} would replace another file of this command. Choose another name."
             )
-        if path.is_dir() or not path.resolve().parent.is_dir():
-            raise JaxdelayError(f"Cannot write {path}: name a file in a folder that exists.")
+        require_writable(path)
         taken.append(path)

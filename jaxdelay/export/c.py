@@ -3,25 +3,107 @@
 import re
 import string
 from importlib import resources
-from typing import Any
+from typing import Literal
 
 import numpy as np
 
 from ..linear.sampled import SampledController, require_sampled
 from ..results import JaxdelayError
+from .reduction import reduced
+
+# For each C type: its NumPy type, the suffix of its constants, and its largest value in <float.h>.
+PRECISIONS = {"double": (np.float64, "", "DBL_MAX"), "float": (np.float32, "f", "FLT_MAX")}
+INT_BYTES = 4
 
 
-def to_c(sampled: SampledController, name: str = "controller") -> str:
+class CSource(str):
+    """The text of a C file.
+
+    Attributes:
+        header: The text of its header.
+        ram: The bytes of its state.
+        flash: The bytes of its tables. The code adds a few kB.
+        sampled: The law that it runs, which has the filter if `order` was given.
+    """
+
+    header: str
+    ram: int
+    flash: int
+    sampled: SampledController
+
+
+def to_c(
+    sampled: SampledController,
+    name: str = "controller",
+    *,
+    precision: Literal["double", "float"] = "double",
+    header: str | None = None,
+    order: int | Literal["auto"] | None = None,
+) -> CSource:
     """The source of `<name>_init` and `<name>_step`, which do what the Python `init` and `step` do.
 
-    Compile it by itself, or include it. Defining `<name>_DECLARATIONS_ONLY` first makes it its own header.
+    Args:
+        precision: The C type of every number.
+        header: The name of the header that the source includes, whose text is the result's `header`. By
+            default the source stands alone, and defining `<name>_DECLARATIONS_ONLY` makes it its own header.
+        order: Replace the long taps by a filter with this many states for each signal, and check its loop.
+            "auto" is the lowest order that changes the loop by less than 1%.
     """
     law = require_sampled(sampled)
     if not isinstance(name, str) or not re.fullmatch(r"[A-Za-z][A-Za-z0-9_]*", name):
-        raise JaxdelayError(f"name must be a C identifier, such as heater_loop, but is {name!r}.")
-    (m, n), observer = law.feedforward.shape, law.observer
-    largest = np.finfo(float).max
-    arrays = {
+        raise JaxdelayError(f"`name` must be a C identifier, such as heater_loop, but is {name!r}.")
+    if precision not in tuple(PRECISIONS):
+        raise JaxdelayError(f"`precision` must be 'double' or 'float', but is {precision!r}.")
+    if header is not None and not (isinstance(header, str) and re.fullmatch(r"\w[\w .+-]*", header, re.A)):
+        raise JaxdelayError(
+            f"`header` must be a file's name in ASCII, such as 'heater.h', but is {header!r}."
+        )
+    _tables(law)
+    law = law if order is None else reduced(law, order)
+    tables, (m, n), width = _tables(law), law.feedforward.shape, np.dtype(PRECISIONS[precision][0]).itemsize
+    estimates, x_count, u_count = (len(tables.get(key, ())) for key in ("observer_b", "x_taps", "u_taps"))
+    numbers = x_count * len(law.origin) + u_count * m + 2 * (m + estimates)
+    ram = width * numbers + 2 * INT_BYTES
+    flash = sum(table.size * (INT_BYTES if table.dtype.kind == "i" else width) for table in tables.values())
+    state_names, input_names = (", ".join(map(_literal, names)) for names in law.names)
+    fields = {
+        "name": name,
+        "real": precision,
+        "REAL": precision.upper(),
+        "size": size_in_words(ram, flash),
+        "numbers": f"{numbers}L",
+        "dt": repr(law.dt),
+        "n": n,
+        "m": m,
+        "loads": len(law.origin) - n,
+        "estimates": estimates,
+        "entries": len(tables.get("observer_ages", ())),
+        "x_count": x_count,
+        "u_count": u_count,
+        "state_names": state_names,
+        "input_names": input_names,
+        "tables": "\n".join(_definition(name, key, table, precision) for key, table in tables.items()),
+    }
+    declarations, definitions = (
+        string.Template(resources.files(__package__).joinpath(file).read_text("ascii")).substitute(fields)
+        for file in ("controller.h.in", "controller.c.in")
+    )
+    source = CSource(
+        f'/* A sampled controller, written by jaxdelay. */\n#include "{header}"\n\n{definitions}'
+        if header
+        else f"{declarations}\n#ifndef {name}_DECLARATIONS_ONLY\n\n{definitions}\n#endif\n"
+    )
+    source.header, source.ram, source.flash, source.sampled = declarations, ram, flash, law
+    return source
+
+
+def size_in_words(ram: int, flash: int) -> str:
+    return f"The state takes {ram:,} bytes of RAM, and the tables {flash:,} bytes of flash beside the code."
+
+
+def _tables(law: SampledController) -> dict[str, np.ndarray]:
+    m, n = law.feedforward.shape
+    tables = {
         "x_taps": law.x_taps,
         # C has no empty arrays.
         "u_taps": law.u_taps if len(law.u_taps) else np.zeros((1, m, m)),
@@ -29,40 +111,38 @@ def to_c(sampled: SampledController, name: str = "controller") -> str:
         "feedforward": law.feedforward,
         "x_op": law.origin,
         "u_op": law.u_op,
-        "low": np.maximum(law.low, -largest),
-        "high": np.minimum(law.high, largest),
     }
-    if observer is not None:
-        arrays |= {
-            f"observer_{key.lower()}": getattr(observer, key) for key in ("A", "B", "C", "reference", "rest")
-        }
-        arrays |= {"observer_ages": np.array(observer.ages), "observer_channels": np.array(observer.channels)}
-    state_names, input_names = (", ".join(map(_literal, names)) for names in law.names)
-    template = string.Template(resources.files(__package__).joinpath("controller.c.in").read_text("ascii"))
-    return template.substitute(
-        name=name,
-        dt=repr(law.dt),
-        n=n,
-        m=m,
-        loads=len(law.origin) - n,
-        estimates=0 if observer is None else len(observer.A),
-        entries=0 if observer is None else len(observer.ages),
-        x_count=len(arrays["x_taps"]),
-        u_count=len(arrays["u_taps"]),
-        state_names=state_names,
-        input_names=input_names,
-        tables="\n".join(_table(f"{name}_{key}", array) for key, array in arrays.items()),
-    )
-
-
-def _table(name: str, array: Any) -> str:
-    if not np.isfinite(array).all():
+    if (observer := law.observer) is not None:
+        tables["observer_delta"] = observer.A - np.eye(len(observer.A))
+        for key in "B", "C", "reference", "rest", "ages", "channels":
+            tables[f"observer_{key.lower()}"] = np.asarray(getattr(observer, key))
+    if not all(np.isfinite(table).all() for table in tables.values()):
         raise JaxdelayError(
             "The controller contains NaN or infinity. Check `design.result` before exporting it."
         )
-    body = str(array.tolist()).replace("], ", "],\n    ").replace("[", "{").replace("]", "}")
-    kind = "long" if array.dtype.kind == "i" else "double"
-    return f"static const {kind} {name}{''.join(f'[{k}]' for k in array.shape)} =\n    {body};"
+    return tables | {"low": law.low, "high": law.high}
+
+
+def _definition(name: str, key: str, table: np.ndarray, precision: str) -> str:
+    (dtype, suffix, largest), kind = PRECISIONS[precision], "int" if table.dtype.kind == "i" else precision
+    if kind == "int":
+        constants = table.astype(str)
+    else:
+        if key in ("low", "high"):
+            table = np.where(abs(table) > np.finfo(np.float32).max, np.copysign(np.inf, table), table)
+        elif (abs(table) > np.finfo(dtype).max).any():
+            raise JaxdelayError(
+                f"The controller's {key} overflow a float. Use precision='double', or other units."
+            )
+        else:
+            # A double may have 32 bits too, and its compiler objects to a constant that rounds to zero.
+            table = np.where(
+                abs(table) < min(1e-37, 1e-20 * abs(table).max()) + np.finfo(dtype).tiny, 0, table
+            )
+        finite = np.strings.add(table.astype(dtype).astype(str), suffix)
+        constants = np.where(np.isinf(table), np.where(table > 0, largest, f"-{largest}"), finite)
+    body = str(constants.tolist()).replace("], ", "],\n    ").translate(str.maketrans("[]", "{}", "'"))
+    return f"static const {kind} {name}_{key}{''.join(f'[{k}]' for k in table.shape)} {name}_FLASH =\n    {body};"
 
 
 def _literal(text: str) -> str:

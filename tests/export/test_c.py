@@ -10,10 +10,11 @@ import jaxdelay as jd
 
 pytestmark = pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler")
 STRICT = ["cc", "-std=c99", "-pedantic", "-Wall", "-Wextra", "-Wconversion", "-Werror", "-O2"]
+STRICT += ["-Wdouble-promotion"]
 
 
-def compiled(sampled, folder):
-    (folder / "law.c").write_text(jd.to_c(sampled, "law"), "ascii")
+def compiled(sampled, folder, **options):
+    (folder / "law.c").write_text(jd.to_c(sampled, "law", **options), "ascii")
     subprocess.run([*STRICT, "-shared", "-fPIC", "law.c", "-o", "law.so"], cwd=folder, check=True)
     return ctypes.CDLL(str(folder / "law.so"))
 
@@ -59,6 +60,33 @@ def test_names_stay_text_and_the_file_is_its_own_header(controller, tmp_path):
     )
     subprocess.run([*STRICT, "main.c", "law.c", "-o", "main"], cwd=tmp_path, check=True)
     assert subprocess.check_output([tmp_path / "main"]).decode() == "".join(controller.state_names)
+
+
+@pytest.mark.parametrize("precision", ["double", "float"])
+def test_a_pair_links_and_states_its_size(controller, precision, tmp_path):
+    code = jd.to_c(controller.sample(0.1), "law", precision=precision, header="my law.h")
+    (tmp_path / "law.c").write_text(code)
+    (tmp_path / "my law.h").write_text(code.header)
+    (tmp_path / "main.c").write_text(
+        '#include <stdio.h>\n#include "my law.h"\n#include "my law.h"\n'
+        'int main(void) { law_state state; law_init(&state, 0, 0); printf("%zu", sizeof state); }\n'
+    )
+    subprocess.run([*STRICT, "main.c", "law.c", "-o", "main"], cwd=tmp_path, check=True)
+    assert int(subprocess.check_output([tmp_path / "main"])) == code.ram
+
+
+@pytest.mark.parametrize(
+    ("gain", "options", "message"),
+    [
+        (1, {"precision": "half"}, "'double' or 'float'"),
+        (1, {"header": 'a"\n#error'}, "file's name"),
+        (1, {"order": 3}, "no plant"),
+        (1e40, {"precision": "float"}, "overflow a float"),
+    ],
+)
+def test_a_bad_option_is_refused(gain, options, message):
+    with pytest.raises(jd.JaxdelayError, match=message):
+        jd.to_c(jd.Controller(gain).sample(1), **options)
 
 
 def test_a_bad_name_or_an_unsampled_controller_is_refused(controller):

@@ -27,6 +27,13 @@ def test_export_writes_c_and_reports_a_stable_loop(limits, tmp_path, capsys):
     assert "is stable" in capsys.readouterr().out
 
 
+def test_a_pair_in_single_precision_is_written_with_its_size(tmp_path, capsys):
+    run("loop.json --dt 0.1 --limits 0,1 --precision float --order auto --header --out pump.c")
+    code = jd.to_c(jd.load("loop.json").sample(0.1, (0, 1)), precision="float", header="pump.h")
+    assert [(tmp_path / name).read_text() for name in ("pump.c", "pump.h")] == [code, code.header]
+    assert f"u[0] from 0 to 1.\nThe state takes {code.ram} bytes of RAM" in capsys.readouterr().out
+
+
 def test_an_unstable_sampled_loop_is_written_only_by_force(tmp_path, capsys):
     with pytest.raises(jd.JaxdelayError, match=r"unstable.*smaller --dt"):
         run("loop.json --dt 4 --out law.c")

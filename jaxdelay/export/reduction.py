@@ -1,0 +1,141 @@
+"""A sampled controller's long memory as a filter of low order.
+
+Each signal's past is a shift register. Galerkin's method on polynomials in the lag turns that into a stable
+filter, the discrete counterpart of a Padé approximant. It is exact for a constant signal, so set points keep
+their offsets, and it errs first at high frequency, where the loop has little gain.
+"""
+
+import dataclasses
+from typing import Literal
+
+import numpy as np
+import scipy.linalg
+from jaxtyping import Float
+
+from .. import checks
+from ..analysis.frequency import frequency_response
+from ..linear.basis import legendre
+from ..linear.controller import sensors
+from ..linear.sampled import SampledController, SampledObserver, response
+from ..results import JaxdelayError
+
+MOST_ORDER = 40
+# The largest relative change of the loop's return difference that "auto" accepts.
+TOLERANCE = 0.01
+
+Matrix = Float[np.ndarray, "rows columns"]
+
+
+def reduced(law: SampledController, order: int | Literal["auto"]) -> SampledController:
+    """The law with a filter for its taps, once its loop has passed the checks. Few taps stay taps."""
+    if law.plant is None:
+        raise JaxdelayError(
+            "A filter's loop must be checked, but this controller has no plant. Leave `order` out, or make the "
+            "controller with its plant."
+        )
+    order = (
+        _lowest_order(law) if order == "auto" else checks.count("`order`, unless 'auto',", order, MOST_ORDER)
+    )
+    candidate = _filtered(law, order)
+    if not candidate.is_stable():
+        remedy = (
+            "Raise `order`, or use order='auto'"
+            if law.is_stable()
+            else "Nor is it without. Use a smaller `dt`"
+        )
+        raise JaxdelayError(
+            f"With a filter of order {order} the sampled loop is not safe on its plant. {remedy}."
+        )
+    return candidate
+
+
+def _lowest_order(law: SampledController) -> int:
+    """By the small-gain theorem, a change of the return difference below one keeps the loop stable."""
+    assert law.plant is not None
+    omega = np.pi / law.dt * np.geomspace(1e-3 / _ticks(law).max(), 1, 2000)
+    plant = law.plant.replaced(C=sensors(law, law.plant))
+    G = np.asarray(frequency_response(plant, omega)) * np.exp(-0.5j * omega * law.dt)[:, None, None]
+    K = response(law, omega)
+    to_outputs = G @ np.linalg.inv(np.eye(K.shape[1]) - K @ G)
+    for order in range(1, MOST_ORDER + 1):
+        candidate = _filtered(law, order)
+        # Eigenvalues, unlike a norm, do not depend on the inputs' units.
+        change = np.abs(np.linalg.eigvals((response(candidate, omega) - K) @ to_outputs)).max()
+        if change < TOLERANCE and (candidate.is_stable() or not law.is_stable()):
+            return order
+    raise JaxdelayError(
+        f"No filter up to order {MOST_ORDER} keeps this loop within {TOLERANCE:.0%}. Leave `order` out to export "
+        "the taps, or give a number to accept a larger change."
+    )
+
+
+def _memory(law: SampledController) -> Float[np.ndarray, "ages m+estimates signals"]:
+    """What the past of z = [x, loads, u] takes from u and adds to an observer's estimate, from one tick ago."""
+    observer, (m, readings) = law.observer, law.x_taps.shape[1:]
+    ages = max(len(law.x_taps) - 1, len(law.u_taps), 1)
+    memory = np.zeros((ages, m + (0 if observer is None else len(observer.A)), readings + m))
+    memory[: len(law.x_taps) - 1, :m, :readings] = law.x_taps[1:]
+    memory[: len(law.u_taps), :m, readings:] = law.u_taps
+    if observer is not None:
+        np.add.at(memory, (list(observer.ages), slice(m, None), list(observer.channels)), observer.B.T)
+    return memory
+
+
+def _ticks(law: SampledController) -> np.ndarray:
+    """How far back each signal is read."""
+    used = _memory(law).any(axis=1)
+    return np.maximum((used * np.arange(1, len(used) + 1)[:, None]).max(axis=0), 1)
+
+
+def _galerkin(taps: Float[np.ndarray, "ages outputs"], order: int) -> tuple[Matrix, Matrix, Matrix]:
+    """(A, B, C) with Σ_j taps[j] z[k-j] ≈ C w[k], where w[k] = A w[k-1] + B z[k]."""
+    basis = np.linalg.qr(legendre((np.arange(len(taps)) + 0.5) / len(taps), min(order, len(taps))))[0]
+    return basis[1:].T @ basis[:-1], basis[:1].T, taps.T @ basis
+
+
+def _filter(tail: Float[np.ndarray, "ages outputs signals"], order: int) -> tuple[Matrix, Matrix, Matrix]:
+    """One register for each signal or, by transposing, for each output, whichever are fewer."""
+    if flipped := tail.any(axis=(0, 2)).sum() < tail.any(axis=(0, 1)).sum():
+        tail = tail.mT
+    used = np.flatnonzero(tail.any(axis=(0, 1)))
+    As, Bs, Cs = zip(*(_galerkin(np.trim_zeros(tail[..., k], "b", axis=0), order) for k in used), strict=True)
+    A, B, C = (
+        scipy.linalg.block_diag(*As),
+        scipy.linalg.block_diag(*Bs) @ np.eye(tail.shape[2])[used],
+        np.hstack(Cs),
+    )
+    return (A.T, C.T, B.T) if flipped else (A, B, C)
+
+
+def _filtered(law: SampledController, order: int) -> SampledController:
+    """The filter becomes part of the law's observer, so that every method and export serves it as it is."""
+    memory, (m, n), readings = _memory(law), law.feedforward.shape, len(law.origin)
+    if (ticks := _ticks(law)).max() <= order:
+        return law
+    # A signal that is read only at the last tick needs no filter.
+    short = ticks == 1
+    direct = memory[0] * short
+    A, B, C = _filter(memory * ~short, order)
+    old = law.observer or SampledObserver(
+        np.zeros((0, 0)),
+        np.zeros((0, 0)),
+        np.zeros((m, 0)),
+        np.zeros((m, n)),
+        np.zeros((m, readings + m)),
+        (),
+        (),
+    )
+    rest = np.linalg.solve(np.eye(len(A)) - A, B)
+    # The taps act on deviations from the set point, and the filter on those from the operating point.
+    setpoint = np.vstack([np.eye(readings, n), law.feedforward])
+    observer = SampledObserver(
+        A=np.block([[A, np.zeros((len(A), len(old.A)))], [C[m:] @ A, old.A]]),
+        B=np.vstack([B, C[m:] @ B + direct[m:]]),
+        C=np.hstack([C[:m], old.C]),
+        reference=old.reference + C[:m] @ rest @ setpoint,
+        rest=np.vstack([rest, old.rest]),
+        ages=(0,) * (readings + m),
+        channels=tuple(range(readings + m)),
+    )
+    x_taps = np.stack([law.x_taps[0], direct[:m, :readings]])
+    return dataclasses.replace(law, x_taps=x_taps, u_taps=direct[None, :m, readings:], observer=observer)

@@ -34,7 +34,7 @@ def merged(
     for part, start in zip(parts, starts, strict=True):
         table, known = channels[part.columns[0]].table, np.isfinite(part)
         sound = known[TIME] & known.drop(columns=TIME).any(axis=1)
-        table.note_skipped(part.index[known.any(axis=1) & ~sound], "what has no time or no value")
+        table.note_skipped(part.index[known.any(axis=1) & ~sound], "no time or no value")
         part = part[sound]
         # Rounded so that 3 × 0.1 meets 0.3. Repeated stamps pair off in their order.
         ts = (part[TIME] + float(start - starts[0])).round(9)
@@ -77,9 +77,7 @@ def complete_rows(
         lasts = has_a_rate and np.ptp(kept[TIME]) >= np.ptp(samples[TIME][wanted].dropna()) / 2
         enough = enough or lasts or (own_clocks and len(kept) >= half)
     else:
-        table.note_skipped(
-            samples.index[wanted].difference(kept.index), "what has a blank cell, and left a gap"
-        )
+        table.note_skipped(samples.index[wanted].difference(kept.index), "a blank cell, which leaves a gap")
     if kept.empty or not enough:
         raise JaxdelayError(
             f"Only {len(kept):,} of the {wanted.sum():,} rows of {table.source} are complete: {names[fewest]!r} "

@@ -1,6 +1,5 @@
 """Which column of a table holds the time of a channel."""
 
-import os
 import re
 
 import numpy as np
@@ -77,11 +76,12 @@ def _words(name: str) -> list[str]:
 def _kinship(table: Table, clock: int, column: int) -> tuple[int, int, bool, int]:
     """A channel's clock is in its structure, or shares its name, or else is the nearest on its left."""
     paths = [re.split(r"[.\[]", table.name(k))[:-1] for k in (clock, column)]
+    depth = sum(paths[0][: k + 1] == paths[1][: k + 1] for k in range(len(paths[0])))
     name = folded(bare(table.name(column)))
     shared = [
         word for word in _words(table.name(clock)) if name.startswith(word) and not TIME_NAME.search(word)
     ]
-    return len(os.path.commonprefix(paths)), len(shared), clock < column, -abs(clock - column)
+    return depth, len(shared), clock < column, -abs(clock - column)
 
 
 def _rank(table: Table, column: int) -> tuple[bool, int] | None:

@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 
 from ..results import JaxdelayError
-from .cells import written
+from .cells import text
 from .layout import is_word
 from .table import SAMPLE_ROWS, VALUE_NAME, Key, Table, bare, folded, matching
 
@@ -102,7 +102,7 @@ class _Tags:
     @functools.cached_property
     def codes(self) -> tuple[np.ndarray, pd.Index]:
         codes, cells = pd.factorize(self.table.frame[self.tag], use_na_sentinel=False)
-        merged, names = pd.factorize(pd.Index([written(cell).removesuffix(".0") for cell in cells]))
+        merged, names = pd.factorize(pd.Index([text(cell).removesuffix(".0") for cell in cells]))
         return merged[codes], names
 
     @property
@@ -113,6 +113,10 @@ class _Tags:
         """The rows of one tag, whose value is blank where the historian calls its quality bad."""
         table, name = self.table, self.names[index]
         frame = table.frame[self.codes[0] == index]
+        if alike := [
+            other for other in self.names if other != name and folded(other).rstrip(".") == folded(name)
+        ]:
+            table.notes.append(f"Took {alike} for other tags than {name!r}, and left their rows out.")
         for k in range(table.width):
             if QUALITY_NAME.search(table.name(k)) and frame[k].dtype.kind == "O":
                 frame[self.value] = frame[self.value].mask(

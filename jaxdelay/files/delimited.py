@@ -24,6 +24,7 @@ ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252"]
 LONG_NUMBER = re.compile(r"\d{10,}[.,]\d|\d{16}|.*e\+?(09|1\d)$", re.I)
 # With this for a decimal mark, pandas leaves every number that has a mark as text.
 NO_MARK = "\x01"
+MAX_LINE = 10**6
 
 
 class Dialect(NamedTuple):
@@ -49,7 +50,7 @@ def read_text(path: Path, dialect: Dialect) -> Table:
 
 def _table(path: Path, file: TextIO, dialect: Dialect) -> Table:
     """The first lines give the layout, and pandas then reads the data in one call."""
-    lines = list(itertools.islice(file, SAMPLE_ROWS))
+    lines = list(itertools.islice(_bounded_lines(path, file), SAMPLE_ROWS))
     separator = dialect.separator or _separator(lines)
     rows = list(_split(lines, separator))
     start = layout.data_start(rows)
@@ -96,6 +97,15 @@ def _table(path: Path, file: TextIO, dialect: Dialect) -> Table:
     file.seek(0)
     _mend(table, data, itertools.islice(_split(file, separator), start, None))
     return table
+
+
+def _bounded_lines(path: Path, file: TextIO) -> Iterator[str]:
+    while line := file.readline(MAX_LINE):
+        if len(line) == MAX_LINE:
+            raise JaxdelayError(
+                f"{path.name} has a line of over {MAX_LINE:,} characters. Save a row for each sample."
+            )
+        yield line
 
 
 def _separator(lines: list[str]) -> str:
@@ -171,5 +181,5 @@ def _mend(table: Table, data: list[list[str]], rows: Iterator[list[str]]) -> Non
             f"{table.source} has {len(short):,} lines with fewer than {usual} values, such as line {short[0]}. "
             "Save it with the separators of its empty cells, which show what is missing."
         )
-    table.note_skipped(short, f"what has fewer than {usual} values")
+    table.note_skipped(short, f"fewer than {usual} values")
     table.frame, table.empty = frame.drop(index=short).reindex(frame.index.drop(spacing + empty)), empty

@@ -100,7 +100,10 @@ def read_log(
     if any(origins):
         ts = ts - ts[0]
         notes.append("The times count from the first row that was kept.")
-    xs, us, ws = np.split(samples[list(range(len(channels)))].to_numpy(), np.cumsum([len(x), len(u)]), axis=1)
+    xs, us, ws = (
+        np.column_stack([samples[channels.index(one)] for one in role]) if role else None
+        for role in (x, u, w)
+    )
     names = [[channel.name for channel in role] for role in (x, u, w)]
     log = Trajectory(
         ts, xs, us, loads=ws, state_names=names[0], input_names=names[1], load_names=names[2] or None

@@ -70,11 +70,13 @@ class Table:
     def where(self, row: int) -> str:
         return f"{self.source}, {self.row_word} {row}"
 
-    def note_skipped(self, rows: Sequence[int], what: str) -> None:
+    def note_skipped(self, rows: Sequence[int], reason: str) -> None:
         if len(rows):
+            places = f"{self.row_word}{'s' * (len(rows) > 1)} {', '.join(map(str, rows[:3]))}"
             more = f" and {len(rows) - 3:,} more" if len(rows) > 3 else ""
-            places = f"{self.row_word}{'s' * (len(rows) > 1)} {', '.join(map(str, rows[:3]))}{more}"
-            self.notes.append(f"Skipped {what}: {self.sheet and f'sheet {self.sheet!r}, '}{places}.")
+            self.notes.append(
+                f"Skipped {places}{more}{self.sheet and f' of sheet {self.sheet!r}'}: {reason}."
+            )
 
     def listing(self) -> str:
         if not self.header:

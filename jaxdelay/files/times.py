@@ -41,6 +41,7 @@ class Times(NamedTuple):
 def unit_of(label: str) -> float | None:
     """The unit in a label such as "Time (ms)", "t/min" or "timeMs", in seconds."""
     label = re.sub(r"(?<=[a-z]{2})(?=[A-Z])", " ", text(label)).lower()
+    label = re.sub(r"of[ _]day", "", label)
     label = re.sub(r"(nano|micro|milli)[ -]", r"\1", label)
     words = re.findall(r"[^\W\d_]+", label)[::-1]
     return next((unit for word in words for name, unit in UNITS.items() if re.fullmatch(name, word)), None)
@@ -51,7 +52,10 @@ def first_cell(cells: pd.Series) -> object:
 
 
 def read_times(table: Table, column: int, time_unit: str | None, timezone: str | None) -> Times:
-    unit = next(filter(None, map(unit_of, [time_unit] if time_unit else table.labels(column))), None)
+    labels = table.labels(column)
+    # In the path d.time, d is a structure and no unit.
+    labels = labels[len(labels) > 1 and labels[0].endswith(f".{labels[1]}") :]
+    unit = next(filter(None, map(unit_of, [time_unit] if time_unit else labels)), None)
     cells = table.frame[column]
     if stamps.is_stamp(first := first_cell(cells)):
         seconds, origins = _stamped(table, column, unit, timezone)

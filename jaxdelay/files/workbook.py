@@ -3,6 +3,8 @@
 import contextlib
 import datetime
 import re
+import warnings
+import zipfile
 from pathlib import Path
 
 import pandas as pd
@@ -12,6 +14,8 @@ from ..results import JaxdelayError
 from . import layout
 from .table import SAMPLE_ROWS, Table
 
+# The built-in formats 9 and 10 are percentages too.
+PERCENT_STYLE = re.compile(rb'%|numFmtId="(9|10)"')
 # A percent sign scales the number, unless it is quoted or escaped.
 PERCENT_FORMAT = re.compile(r'(?:"[^"]*"|\\.|[^"\\])*%')
 
@@ -36,7 +40,14 @@ def read_workbook(path: Path, sheet: str | None) -> list[Table]:
         )
         table.note_skipped(layout.titles(rows[:start], header), "titles and headers")
         tables.append(table)
-    if path.suffix.lower() in (".xlsx", ".xlsm"):
+    if path.suffix.lower() not in (".xlsx", ".xlsm") or not zipfile.is_zipfile(path):
+        for table in tables:
+            table.notes.append(
+                "In this format, a cell that shows 40% is read as 0.4. In xlsx and CSV it is 40."
+            )
+    elif (styles := zipfile.Path(path, "xl/styles.xml")).exists() and PERCENT_STYLE.search(
+        styles.read_bytes()
+    ):
         _show_percentages(path, tables)
     return tables
 
@@ -61,7 +72,10 @@ def _show_percentages(path: Path, tables: list[Table]) -> None:
     """A cell that shows 40% holds 0.4, and is saved to CSV as 40%. Only openpyxl reads the cells' formats."""
     import openpyxl
 
-    with contextlib.closing(openpyxl.load_workbook(path, read_only=True, data_only=True)) as book:
+    with (
+        warnings.catch_warnings(action="ignore", category=UserWarning),
+        contextlib.closing(openpyxl.load_workbook(path, read_only=True, data_only=True)) as book,
+    ):
         for table in tables:
             (sheet := book[table.sheet]).reset_dimensions()
             shown: dict[int, dict[int, float]] = {}

@@ -143,6 +143,7 @@ def signals(*labels):
     [
         ({"out": {"time": T, "signals": signals("x", "<u>")}}, "x", "u"),
         ({"out": {"time": T, "signals": signals("", "")}}, "out.signals[0].values", "signals[1]"),
+        ({"d": {"time": T, "x": X, "u": U}}, "x", "u"),
         ({"t": T, "c": cell(X, U)}, "c[0]", "c[1]"),
         ({"t": T, "c": cell(*X.T, U)}, ["c[0]", "c[1]"], "c[2]"),
         ({"c": np.array([list(FRAME), *FRAME.to_numpy().tolist()], object)}, ["x1", "x2"], "u"),

@@ -1,6 +1,7 @@
 """No time is shifted, no value rescaled and no row dropped without a note."""
 
 import datetime
+import re
 
 import hypothesis
 import hypothesis.strategies as st
@@ -35,7 +36,7 @@ def notes(log):
 def test_lost_samples_keep_their_places(read, mark, lost):
     log = read("x,u", [(mark, mark) if k in lost else (k, k % 7) for k in range(100)], dt=1)
     assert log.ts.tolist() == log.xs[:, 0].tolist() == [k for k in range(100) if k not in lost]
-    assert f"blank cell, and left a gap: lines {lost[0] + 2}," in notes(log)
+    assert f"Skipped lines {lost[0] + 2}," in notes(log)
 
 
 def test_empty_cells_without_a_time_may_be_spacing_or_a_lost_sample(read, tmp_path):
@@ -191,7 +192,7 @@ def test_every_line_is_read_or_noted(tmp_path_factory, spoilt):
     (path := tmp_path_factory.mktemp("logs") / "log.csv").write_text("t,x,u\n" + "\n".join(lines))
     log = jd.read_log(path, states="x", inputs="u")
     assert log.ts.tolist() == [k for k in range(60) if k not in spoilt]
-    noted = {int(line) for note in log.notes for line in note.rpartition("line")[2].strip("s .").split(",")}
+    noted = {int(line) for note in log.notes for line in re.findall(r"\d+", note.partition(":")[0])}
     assert noted == {k + 2 for k in spoilt}
 
 

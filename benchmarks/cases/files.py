@@ -1,6 +1,7 @@
 """Logs in, and controllers out. All data are random."""
 
 import functools
+import gzip
 import importlib.util
 import io
 import json
@@ -50,6 +51,34 @@ def dated_log():
     return {
         "plain": lambda: jd.read_log("log.csv", **COLUMNS),
         "pandas, given the format": lambda: arrays(pd.read_csv("log.csv", **dates)),
+    }
+
+
+def compressed_log():
+    write_log("log.csv", 10**6)
+    Path("log.csv.gz").write_bytes(gzip.compress(Path("log.csv").read_bytes(), 1))
+    return {
+        "plain": lambda: jd.read_log("log.csv.gz", **COLUMNS),
+        "pandas": lambda: arrays(pd.read_csv("log.csv.gz")),
+    }
+
+
+def parquet_log():
+    write_log("log.csv", 10**6)
+    pd.read_csv("log.csv").to_parquet("log.parquet")
+    return {
+        "plain": lambda: jd.read_log("log.parquet", **COLUMNS),
+        "pandas": lambda: arrays(pd.read_parquet("log.parquet")),
+    }
+
+
+def historian_log():
+    write_log("log.csv", 300_000)
+    pd.read_csv("log.csv").melt("t", var_name="tag").to_csv("log.csv", index=False)
+    wide = {"index": "t", "columns": "tag", "values": "value"}
+    return {
+        "plain": lambda: jd.read_log("log.csv", **COLUMNS),
+        "pandas": lambda: arrays(pd.read_csv("log.csv").pivot(**wide).reset_index()),
     }
 
 
@@ -124,6 +153,9 @@ def case(function, size, build, *arguments):
 CASES = [
     *(case("read_log", f"CSV, {rows:,} rows", text_log, rows) for rows in (20_000, 10**6, 10**7)),
     Case("read_log", "CSV with dates, 200,000 rows", dated_log),
+    Case("read_log", "gzipped CSV, 1,000,000 rows", compressed_log),
+    Case("read_log", "Parquet, 1,000,000 rows", parquet_log),
+    Case("read_log", "tag, time and value, 900,000 rows", historian_log),
     Case("read_log", "xlsx, 20,000 rows", workbook),
     *(
         case(function, f"{n} states", build, n, m)

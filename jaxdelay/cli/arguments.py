@@ -24,7 +24,8 @@ _READER_OPTIONS = {
 # Users' quoted text, or else a keyword as messages write it: `order`, dt=, open_loop=True, max_tau or tau.
 _KEYWORD = re.compile(
     r"""(?<![\w=])(['"]).*?\1(?!\w)|(?<![\w/\\.=-])(?:`(?P<quoted>\w+)`"""
-    r"""|(?P<given>\w+)=(?P<value>'[^']*'|"[^"]*"|\w*)|(?P<plain>\w+_\w+|tau|setpoint|(?<=raise )R)(?![\w/]|\.\w))"""
+    r"""|(?P<given>\w+)=(?P<value>'[^']*'|"[^"]*"|\w*)"""
+    r"""|(?P<plain>\w+_\w+|tau|setpoint|(?<=raise )R)(?![\w/]|\.\w))"""
 )
 
 

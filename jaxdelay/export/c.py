@@ -14,6 +14,8 @@ from .reduction import reduced
 # For each C type: its NumPy type, the suffix of its constants, and its largest value in <float.h>.
 PRECISIONS = {"double": (np.float64, "", "DBL_MAX"), "float": (np.float32, "f", "FLT_MAX")}
 INT_BYTES = 4
+# The tables that may be infinite.
+LIMITS = "low", "high"
 
 
 class CSource(str):
@@ -58,7 +60,10 @@ def to_c(
         raise JaxdelayError(
             f"`header` must be a file's name in ASCII, such as 'heater.h', but is {header!r}."
         )
-    _tables(law)
+    if not all(np.isfinite(table).all() for key, table in _tables(law).items() if key not in LIMITS):
+        raise JaxdelayError(
+            "The controller contains NaN or infinity. Check `design.result` before exporting it."
+        )
     law = law if order is None else reduced(law, order)
     tables, (m, n), width = _tables(law), law.feedforward.shape, np.dtype(PRECISIONS[precision][0]).itemsize
     estimates, x_count, u_count = (len(tables.get(key, ())) for key in ("observer_b", "x_taps", "u_taps"))
@@ -111,16 +116,14 @@ def _tables(law: SampledController) -> dict[str, np.ndarray]:
         "feedforward": law.feedforward,
         "x_op": law.origin,
         "u_op": law.u_op,
+        "low": law.low,
+        "high": law.high,
     }
     if (observer := law.observer) is not None:
         tables["observer_delta"] = observer.A - np.eye(len(observer.A))
         for key in "B", "C", "reference", "rest", "ages", "channels":
             tables[f"observer_{key.lower()}"] = np.asarray(getattr(observer, key))
-    if not all(np.isfinite(table).all() for table in tables.values()):
-        raise JaxdelayError(
-            "The controller contains NaN or infinity. Check `design.result` before exporting it."
-        )
-    return tables | {"low": law.low, "high": law.high}
+    return tables
 
 
 def _definition(name: str, key: str, table: np.ndarray, precision: str) -> str:
@@ -128,7 +131,7 @@ def _definition(name: str, key: str, table: np.ndarray, precision: str) -> str:
     if kind == "int":
         constants = table.astype(str)
     else:
-        if key in ("low", "high"):
+        if key in LIMITS:
             table = np.where(abs(table) > np.finfo(np.float32).max, np.copysign(np.inf, table), table)
         elif (abs(table) > np.finfo(dtype).max).any():
             raise JaxdelayError(
@@ -142,7 +145,8 @@ def _definition(name: str, key: str, table: np.ndarray, precision: str) -> str:
         finite = np.strings.add(table.astype(dtype).astype(str), suffix)
         constants = np.where(np.isinf(table), np.where(table > 0, largest, f"-{largest}"), finite)
     body = str(constants.tolist()).replace("], ", "],\n    ").translate(str.maketrans("[]", "{}", "'"))
-    return f"static const {kind} {name}_{key}{''.join(f'[{k}]' for k in table.shape)} {name}_FLASH =\n    {body};"
+    shape = "".join(f"[{k}]" for k in table.shape)
+    return f"static const {kind} {name}_{key}{shape} {name}_FLASH =\n    {body};"
 
 
 def _literal(text: str) -> str:

@@ -30,8 +30,8 @@ def reduced(law: SampledController, order: int | Literal["auto"]) -> SampledCont
     """The law with a filter for its taps, once its loop has passed the checks. Few taps stay taps."""
     if law.plant is None:
         raise JaxdelayError(
-            "A filter's loop must be checked, but this controller has no plant. Leave `order` out, or make the "
-            "controller with its plant."
+            "A filter's loop must be checked, but this controller has no plant. Leave `order` out, or "
+            "make the controller with its plant."
         )
     order = (
         _lowest_order(law) if order == "auto" else checks.count("`order`, unless 'auto',", order, MOST_ORDER)
@@ -64,13 +64,13 @@ def _lowest_order(law: SampledController) -> int:
         if change < TOLERANCE and (candidate.is_stable() or not law.is_stable()):
             return order
     raise JaxdelayError(
-        f"No filter up to order {MOST_ORDER} keeps this loop within {TOLERANCE:.0%}. Leave `order` out to export "
-        "the taps, or give a number to accept a larger change."
+        f"No filter up to order {MOST_ORDER} keeps this loop within {TOLERANCE:.0%}. Leave `order` out to "
+        "export the taps, or give a number to accept a larger change."
     )
 
 
 def _memory(law: SampledController) -> Float[np.ndarray, "ages m+estimates signals"]:
-    """What the past of z = [x, loads, u] takes from u and adds to an observer's estimate, from one tick ago."""
+    """What each past z = [x, loads, u], the last first, takes from u and adds to an observer's estimate."""
     observer, (m, readings) = law.observer, law.x_taps.shape[1:]
     ages = max(len(law.x_taps) - 1, len(law.u_taps), 1)
     memory = np.zeros((ages, m + (0 if observer is None else len(observer.A)), readings + m))

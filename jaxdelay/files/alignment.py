@@ -32,17 +32,18 @@ def merged(
     starts = min(nearest, key=lambda starts: max(starts) - min(starts))
     keyed = []
     for part, start in zip(parts, starts, strict=True):
-        table, known = channels[part.columns[0]].table, np.isfinite(part)
+        channel, known = channels[part.columns[0]], np.isfinite(part)
         sound = known[TIME] & known.drop(columns=TIME).any(axis=1)
-        table.note_skipped(part.index[known.any(axis=1) & ~sound], "no time or no value")
+        channel.table.note_skipped(part.index[known.any(axis=1) & ~sound], "no time or no value")
         part = part[sound]
         # Rounded so that 3 × 0.1 meets 0.3. Repeated stamps pair off in their order.
         ts = (part[TIME] + float(start - starts[0])).round(9)
         keyed.append(part.drop(columns=TIME).set_index([ts, ts.groupby(ts).cumcount()]))
-        if len(ts) > 1 and (ts.iloc[-1] < keyed[0].index[0][0] or ts.iloc[0] > keyed[0].index[-1][0]):
+        first, last = keyed[0].index[[0, -1]].get_level_values(0)
+        if len(ts) > 1 and (ts.iloc[-1] < first or ts.iloc[0] > last):
             raise JaxdelayError(
-                f"The times of {channels[part.columns[0]].name!r} and {channels[0].name!r} in {table.source} do "
-                "not overlap. Export both over the same period, with one unit and one spelling of the time."
+                f"The times of {channel.name!r} and {channels[0].name!r} in {channel.table.source} do not "
+                "overlap. Export both over the same period, with one unit and one spelling of the time."
             )
     samples = pd.concat(keyed, axis=1, sort=True)
     samples[TIME] = samples.index.get_level_values(0)
@@ -53,38 +54,42 @@ def complete_rows(
     samples: pd.DataFrame, channels: list[Channel], states: int, blanks: str | None, own_clocks: bool
 ) -> pd.DataFrame:
     """The rows that have a time and every value. The first `states` channels are states."""
-    if np.isfinite(samples).all(axis=None):
+    if (finite := np.isfinite(samples)).all(axis=None):
         return samples
-    table, names = channels[0].table, [channel.name for channel in channels]
-    samples = samples.where(np.isfinite(samples))
+    table, names, samples = channels[0].table, [channel.name for channel in channels], samples.where(finite)
     # The rows that there would be if nothing were missing.
-    wanted = samples[samples[list(range(states))].count().idxmax()].notna() | (not own_clocks)
-    sparse = own_clocks or samples.notna().all(axis=1).mean() < 0.5
-    for k, name in enumerate(names):
+    wanted = finite[finite[list(range(states))].sum().idxmax()] | (not own_clocks)
+    sparse = own_clocks or finite.all(axis=1).mean() < 0.5
+    for k in (k for k in range(len(names)) if samples[k].hasnans):
         may_hold = k >= states and (blanks is None or own_clocks)
-        if samples[k].hasnans and (
-            blanks == "hold" or (may_hold and _on_change(samples[k], wanted, sparse, own_clocks))
-        ):
-            table.notes.append(f"Held each of the {samples[k].count():,} entries of {name!r} until the next.")
+        if blanks == "hold" or (may_hold and _on_change(samples[k], wanted, sparse, own_clocks)):
+            table.notes.append(
+                f"Held each of the {finite[k].sum():,} entries of {names[k]!r} until the next."
+            )
             samples[k] = samples[k].ffill()
     kept, half = samples[wanted].dropna(), wanted.sum() / 2
-    fewest = samples.drop(columns=TIME).count().idxmin()
     enough = blanks is not None or len(kept) >= half
     if blanks != "hold" and (own_clocks or not enough):
-        kept, slowest = _on_the_slowest_clock(samples.dropna(subset=TIME), names, states, table.notes)
-        times = samples[[TIME, slowest]].dropna()[TIME]
-        has_a_rate = _is_even(times.to_numpy()) and len(kept) >= max(FEWEST_SAMPLES, len(times) / 2)
-        lasts = has_a_rate and np.ptp(kept[TIME]) >= np.ptp(samples[TIME][wanted].dropna()) / 2
-        enough = enough or lasts or (own_clocks and len(kept) >= half)
+        timed = samples[finite[TIME]]
+        kept, slowest = _on_the_slowest_clock(timed, names, states, table.notes)
+        has_a_rate = _has_a_rate(timed.dropna(subset=slowest)[TIME], kept[TIME], samples[TIME][wanted])
+        enough = enough or has_a_rate or (own_clocks and len(kept) >= half)
     else:
         table.note_skipped(samples.index[wanted].difference(kept.index), "a blank cell, which leaves a gap")
     if kept.empty or not enough:
+        blank = samples[wanted].drop(columns=TIME).isna().sum()
         raise JaxdelayError(
-            f"Only {len(kept):,} of the {wanted.sum():,} rows of {table.source} are complete: {names[fewest]!r} "
-            f"is blank in {samples[fewest][wanted].isna().sum():,}. Pass blanks='hold' if a value stands until "
-            "the next one is written, or blanks='drop' to keep only the complete rows."
+            f"Only {len(kept):,} of the {wanted.sum():,} rows of {table.source} are complete: "
+            f"{names[blank.idxmax()]!r} is blank in {blank.max():,}. Pass blanks='hold' if a value stands "
+            "until the next one is written, or blanks='drop' to keep only the complete rows."
         )
     return kept
+
+
+def _has_a_rate(own: pd.Series, kept: pd.Series, wanted: pd.Series) -> bool:
+    """Whether a channel's own times are even, and most of them were kept, over most of the log."""
+    lasts = kept.max() - kept.min() >= (wanted.max() - wanted.min()) / 2
+    return lasts and len(kept) >= max(FEWEST_SAMPLES, len(own) / 2) and _is_even(own.to_numpy())
 
 
 def _on_the_slowest_clock(
@@ -108,12 +113,11 @@ def _on_the_slowest_clock(
         how = "its last value" if steps else "a straight line between its samples"
         notes.append(f"Read {names[k]!r} at the times of {names[slowest]!r}, by {how}.")
     complete = kept.dropna()
-    if counts := {
-        name: len(ts) for name, (ts, _) in zip(names, entries, strict=True) if len(ts) > len(complete)
-    }:
+    counts = {name: len(ts) for name, (ts, _) in zip(names, entries, strict=True) if len(ts) > len(complete)}
+    if counts:
         notes.append(
-            f"Kept the {len(complete):,} times of {names[slowest]!r} at which every channel is known. Before that, "
-            f"the samples numbered {counts}."
+            f"Kept the {len(complete):,} times of {names[slowest]!r} at which every channel is known. The "
+            f"log has {' and '.join(f'{count:,} samples of {name!r}' for name, count in counts.items())}."
         )
     return complete, slowest
 
@@ -125,9 +129,8 @@ def _on_change(cells: pd.Series, wanted: pd.Series, sparse: bool, own_clock: boo
     """
     rows, values = wanted.cumsum()[cells.notna()].to_numpy(), cells.dropna().to_numpy()
     even, changes, levels = _is_even(rows), np.diff(values), len(np.unique(values))
-    if (np.diff(rows, append=wanted.sum() + 2) > 1).mean() < 0.3 or not (
-        changes.all() or (own_clock and not even)
-    ):
+    followed_by_blanks = np.diff(rows, append=wanted.sum() + 2) > 1
+    if followed_by_blanks.mean() < 0.3 or (not changes.all() and (even or not own_clock)):
         return False
     # Uneven samples of a smooth signal keep their direction, which steps do half of the time.
     turns = np.diff(np.sign(changes[changes != 0])) != 0

@@ -27,8 +27,9 @@ class Column(NamedTuple):
 
     values: Float[np.ndarray, " rows"]
     words: Bool[np.ndarray, " rows"]
-    # The first row whose number depends on a decimal mark that is not known, and a cell whose mark was assumed.
+    # The first row whose number depends on a decimal mark that is not known.
     doubtful: int | None = None
+    # A number whose decimal mark was assumed.
     assumed: str = ""
 
     @classmethod

@@ -12,7 +12,8 @@ from .table import SAMPLE_ROWS, Key, Table, bare, folded
 from .times import first_cell, unit_of
 
 TIME_NAME = re.compile(
-    r"^(t|ts|tout|x_value\d*|t[_ ].*|(?-i:t(\d+|[xyu]))|[mun]?s|millis|micros|sec(ond)?s?|min(ute)?s?|hours?)$"
+    r"^(t|ts|tout|x_value\d*|t[_ ].*|(?-i:t(\d+|[xyu])))$"
+    r"|^([mun]?s|millis|micros|sec(ond)?s?|min(ute)?s?|hours?)$"
     r"|time|stamp|elapsed|epoch|clock|^date|zeit|^(temps|tiempo|tempo|tijd|tid|czas|время|时间|時間|時刻)\b",
     re.I,
 )
@@ -25,7 +26,7 @@ def find_clocks(table: Table, columns: list[int], keys: list[Key]) -> dict[int, 
         raise missing([table], keys[0])
     if twice := set(clocks) & set(columns):
         raise chosen_twice(table.name(twice.pop()))
-    own = {column: max(clocks, key=lambda clock: _kinship(table, clock, column)) for column in columns}
+    own = {column: _nearest(table, clocks, column) for column in columns}
     for column, clock in own.items() if len(clocks) > 1 else ():
         table.notes.append(
             f"Took {table.name(clock)!r}, in column {clock}, for the time of {table.name(column)!r}."
@@ -55,9 +56,10 @@ def _candidates(table: Table, taken: list[int]) -> list[int]:
         own = _words(table.name(clock))
         return [word for word in own if TIME_NAME.search(word) or not any(w.startswith(word) for w in words)]
 
-    alike = [k for k in ranks if (stem(k) == stem(best) and table.header) or k == best]
-    # Time (s) beside Time (min) is one clock in two units.
-    if alike[-1] - alike[0] < len(alike) and len({bare(table.name(k)) for k in alike}) == 1:
+    alike = [k for k in ranks if (stem(k), ranks[k][0]) == (stem(best), ranks[best][0])]
+    # Without a channel for each, they are one clock in two units, or temperatures.
+    channels = set(range(table.width)) - set(ranks)
+    if len(alike) > 1 and {_nearest(table, alike, column) for column in channels} != set(alike):
         alike = [best]
     others = [
         table.name(k) for k in ranks if k not in alike and not stamps.is_date(first_cell(table.frame[k]))
@@ -73,15 +75,19 @@ def _words(name: str) -> list[str]:
     return re.findall(r"[^\W\d_]+", spaced.casefold())
 
 
-def _kinship(table: Table, clock: int, column: int) -> tuple[int, int, bool, int]:
+def _nearest(table: Table, clocks: list[int], column: int) -> int:
     """A channel's clock is in its structure, or shares its name, or else is the nearest on its left."""
-    paths = [re.split(r"[.\[]", table.name(k))[:-1] for k in (clock, column)]
-    depth = sum(paths[0][: k + 1] == paths[1][: k + 1] for k in range(len(paths[0])))
-    name = folded(bare(table.name(column)))
-    shared = [
-        word for word in _words(table.name(clock)) if name.startswith(word) and not TIME_NAME.search(word)
-    ]
-    return depth, len(shared), clock < column, -abs(clock - column)
+
+    def parents(k: int) -> list[str]:
+        return re.split(r"[.\[]", max(table.labels(k), key=len, default=""))[:-1]
+
+    def kinship(clock: int) -> tuple[int, int, bool, int]:
+        depth = sum(parents(clock)[: k + 1] == parents(column)[: k + 1] for k in range(len(parents(clock))))
+        words = (word for word in _words(table.name(clock)) if not TIME_NAME.search(word))
+        shared = sum(map(folded(table.name(column)).startswith, words))
+        return depth, shared, clock < column, -abs(clock - column)
+
+    return max(clocks, key=kinship)
 
 
 def _rank(table: Table, column: int) -> tuple[bool, int] | None:

@@ -73,7 +73,9 @@ def _anywhere(tables: list[Table], tags: list[_Tags], key: Key) -> list[Channel]
 def missing(tables: list[Table], key: Key, tags: Sequence[str] = ()) -> JaxdelayError:
     lines = []
     for table in tables:
-        close = difflib.get_close_matches(str(key), [*(table.header or [[]])[0], *tags], n=1)
+        close = difflib.get_close_matches(
+            str(key), [*(table.name(k) for k in range(table.width) if table.header), *tags], n=1
+        )
         hint = f" Did you mean {close[0]!r}?" if close else ""
         lines.append(f"{table.source} has no column {key!r}.{hint} {table.listing()}")
     return JaxdelayError("\n".join(lines) + (f" Its tags include {list(tags[:50])}." if tags else ""))

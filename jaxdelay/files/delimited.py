@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import NamedTuple, TextIO
 
 import chardet
+import clevercsv
 import pandas as pd
 
 from ..results import JaxdelayError
@@ -87,12 +88,10 @@ def _table(path: Path, file: TextIO, dialect: Dialect) -> Table:
         )
     frame.index += start + 1
     _refuse_long_lines(path, frame.iloc[:, width:], width)
-    table = Table(
-        path.name, header, frame.iloc[:, :width], "line", usual_decimal="," if separator == ";" else "."
-    )
-    table.decimal = decimal or decimal_mark(
-        itertools.chain(*(frame[k] for k in frame if frame[k].dtype.kind == "O"))
-    )
+    words = (frame[k] for k in frame if frame[k].dtype.kind == "O")
+    table = Table(path.name, header, frame.iloc[:, :width], "line")
+    table.decimal = decimal or decimal_mark(itertools.chain(*words))
+    table.usual_decimal = "," if separator == ";" else "."
     table.note_skipped(layout.titles(rows[:start], header), "titles and headers")
     file.seek(0)
     _mend(table, data, itertools.islice(_split(file, separator), start, None))
@@ -109,8 +108,6 @@ def _bounded_lines(path: Path, file: TextIO) -> Iterator[str]:
 
 
 def _separator(lines: list[str]) -> str:
-    import clevercsv
-
     body = [line for line in lines[-100:] if re.search(r"\d", line) and not line.startswith("#")][-30:]
     dialect = clevercsv.Detector().detect("".join(body), delimiters=list(",;\t|"))
     return (dialect and dialect.delimiter) or " "
@@ -160,9 +157,7 @@ def _mend(table: Table, data: list[list[str]], rows: Iterator[list[str]]) -> Non
     frame, usual = table.frame, statistics.mode(map(len, data))
     numeric = layout.numeric_columns([row[:usual] for row in data]) or [0]
     first, last = numeric[0], numeric[-1]
-    suspect = (
-        frame[last] if frame[last].dtype.kind in "biuf" else pd.to_numeric(frame[last], errors="coerce")
-    ).isna()
+    suspect = pd.to_numeric(frame[last], errors="coerce").isna()
     if not suspect.any():
         return
     spacing, empty, short = list[int](), list[int](), list[int]()
@@ -178,8 +173,8 @@ def _mend(table: Table, data: list[list[str]], rows: Iterator[list[str]]) -> Non
             short.append(line)
     if len(short) > max(3, len(frame) // 10):
         raise JaxdelayError(
-            f"{table.source} has {len(short):,} lines with fewer than {usual} values, such as line {short[0]}. "
-            "Save it with the separators of its empty cells, which show what is missing."
+            f"{table.source} has {len(short):,} lines with fewer than {usual} values, such as line "
+            f"{short[0]}. Save it with the separators of its empty cells, which show what is missing."
         )
     table.note_skipped(short, f"fewer than {usual} values")
     table.frame, table.empty = frame.drop(index=short).reindex(frame.index.drop(spacing + empty)), empty

@@ -26,7 +26,7 @@ from .workbook import read_workbook
 
 MAX_BYTES = 8 * 2**30
 # A stream is judged by its rate of expansion once this much has come out. No log of that size shrinks more.
-TRIAL_BYTES, MAX_RATIO = 2**27, 2000
+TRIAL_BYTES, MAX_RATIO = 2**27, 500
 WORKBOOKS = ".xlsx", ".xlsm", ".xlsb", ".xls", ".ods"
 NOT_READ = {
     ".rda .rdata .rds": "R data",
@@ -106,14 +106,16 @@ def _unpacked(path: Path, member: str | None) -> Iterator[Path]:
             while file.write(stream.read(2**20)):
                 _require_small(path, size := file.tell())
                 if size > TRIAL_BYTES and suffix in DECOMPRESSORS and raw.seekable():
-                    ratio = size / raw.tell()
-                    _require_small(path, ratio * path.stat().st_size)
-                    if ratio > MAX_RATIO:
-                        raise JaxdelayError(
-                            f"{path.name} expands more than the limit of {MAX_RATIO:,} times. If it is a log, "
-                            "unpack it first."
-                        )
+                    _require_modest(path, size / raw.tell())
         yield plain
+
+
+def _require_modest(path: Path, ratio: float) -> None:
+    _require_small(path, ratio * path.stat().st_size)
+    if ratio > MAX_RATIO:
+        raise JaxdelayError(
+            f"{path.name} expands more than the limit of {MAX_RATIO:,} times. Unpack it, if it is a log."
+        )
 
 
 def _member(path: Path, archive: zipfile.ZipFile, chosen: str | None) -> tuple[str, IO[bytes]]:

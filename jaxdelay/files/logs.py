@@ -157,7 +157,7 @@ def _samples(
         return counted(table, samples, clock.dt, blanks), origins
     if 2 * samples[TIME].count() < samples[list(columns)].count().max():
         raise JaxdelayError(
-            f"The time column {table.name(clock.column)!r} of {table.source} is blank in most rows. Name another "
-            "with time=, or give the sampling interval with dt=."
+            f"The time column {table.name(clock.column)!r} of {table.source} is blank in most rows. "
+            "Name another with time=, or give the sampling interval with dt=."
         )
     return oldest_first(table, samples), origins

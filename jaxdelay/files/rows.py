@@ -31,6 +31,11 @@ def data_rows(table: Table, columns: dict[int, Column]) -> pd.DataFrame:
         note = (note & np.isnan(lead.values)) | (lead.words & ~filled)
         # A word that repeats is the column's value.
         totals = worded | (lead.words & table.frame[0][lead.words & filled].is_unique)
+    # The same word in every column, such as ERR, stands for readings.
+    cells = table.frame.loc[note & worded, list(columns)].to_numpy(object)
+    note[note & worded] = [
+        not (len(row) > 1 and len(set(map(text, row))) == 1 and text(row[0]).isalpha()) for row in cells
+    ]
     end = len(sound) - (sound & ~totals)[::-1].argmax()
     if totals[end:].any() and np.count_nonzero(~note[end:]) <= min(FOOTER_ROWS, (end + 1) // 2):
         note[end:] = True
@@ -48,8 +53,8 @@ def data_rows(table: Table, columns: dict[int, Column]) -> pd.DataFrame:
     for k, column in columns.items():
         if column.assumed:
             table.notes.append(
-                f"Took the mark in {column.assumed!r}, in {table.name(k)!r}, for a decimal mark. If it is not, "
-                "give decimal=."
+                f"Took the mark in {column.assumed!r}, in {table.name(k)!r}, for a decimal mark. If "
+                "it is not, give decimal=."
             )
     samples = pd.DataFrame({k: column.values for k, column in columns.items()}, table.frame.index, copy=False)
     return samples[~note] if note.any() else samples
@@ -82,9 +87,8 @@ def oldest_first(table: Table, samples: pd.DataFrame) -> pd.DataFrame:
     newest_first = np.count_nonzero(falls) > np.count_nonzero(rises)
     if (back := rises if newest_first else falls).any():
         k = int(back.argmax())
-        summer = " If summer time ends there, name the zone with timezone=." * bool(
-            1800 <= abs(steps[k]) <= 3600
-        )
+        an_hour = 1800 <= abs(steps[k]) <= 3600
+        summer = " If summer time ends there, name the zone with timezone=." if an_hour else ""
         raise JaxdelayError(
             f"{table.where(ts.index[k + 1])}: the time turns back, from {ts.iloc[k]:.12g} to "
             f"{ts.iloc[k + 1]:.12g}.{summer} If a new run starts there, split the log into one for each run. "

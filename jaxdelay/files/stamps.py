@@ -22,20 +22,13 @@ ISO = re.compile(r"\d{4}-\d\d-\d\d([T ]\d\d:\d\d(:\d\d(\.\d+)?)?(Z|[+-]\d\d:?\d\
 COMPACT = re.compile(r"(20\d\d)([01]\d)([0-3]\d)[T_ -]?([0-2]\d)([0-5]\d)([0-5]\d(?:\.\d+)?)Z?")
 ZONE = re.compile(r":\d\d(?:[.,]\d+)? ?(?:[AP]M )?(?![AP]M)([A-Z]{1,5}\b(?![+-])|(?:GMT|UTC)?[+-]\d[\d:]*)")
 # Hours ahead of UTC in winter. dateutil knows no names, and a log needs only those that it changes between.
-WINTER = {
-    **{
-        "GMT BST": 0,
-        "WET WEST": 0,
-        "CET CEST": 1,
-        "MEZ MESZ": 1,
-        "EET EEST": 2,
-        "AST ADT": -4,
-        "EST EDT": -5,
-    },
-    **{"CST CDT": -6, "MST MDT": -7, "PST PDT": -8, "ACST ACDT": 9.5, "AEST AEDT": 10, "NZST NZDT": 12},
-}
-OFFSETS = {
-    name: int(3600 * (hours + k)) for pair, hours in WINTER.items() for k, name in enumerate(pair.split())
+EUROPE = {"GMT BST": 0, "WET WEST": 0, "CET CEST": 1, "MEZ MESZ": 1, "EET EEST": 2}
+AMERICA = {"AST ADT": -4, "EST EDT": -5, "CST CDT": -6, "MST MDT": -7, "PST PDT": -8}
+OCEANIA = {"ACST ACDT": 9.5, "AEST AEDT": 10, "NZST NZDT": 12}
+OFFSETS = {"UTC": 0} | {
+    name: int(3600 * (hours + summer))
+    for names, hours in (EUROPE | AMERICA | OCEANIA).items()
+    for summer, name in enumerate(names.split())
 }
 # (dayfirst, yearfirst): the ways to read a date such as 03/04/05.
 ORDERS = (False, False), (True, False), (False, True)
@@ -63,11 +56,13 @@ def readings(cells: pd.Series, first: object) -> tuple[Float[np.ndarray, "orders
         fraction, *whole = start = _parts(first)
         since = np.fromiter(map(_parts, cells), (float, len(start)), len(cells)) - start
         return since.T[1:] + since.T[0], [Decimal(one) + Decimal(str(fraction)) for one in whole]
-    origin = first if cells.dtype.kind == "m" else pd.to_datetime(text(first), utc=True)
-    if cells.dtype.kind != "m":
+    if cells.dtype.kind == "m":
+        origin = pd.Timedelta(first)
+    else:
+        origin = pd.to_datetime(text(first), utc=True)
         cells = cells if cells.dtype.kind == "M" else cells.astype(str)
         cells = pd.to_datetime(cells, format="ISO8601", utc=True, errors="coerce")
-    return ((cells - origin) / pd.Timedelta(1, "s")).to_numpy()[None], [Decimal(origin.value) / 10**9]  # type: ignore[attr-defined]
+    return ((cells - origin) / pd.Timedelta(1, "s")).to_numpy()[None], [Decimal(origin.value) / 10**9]
 
 
 def _parts(cell: object) -> tuple[float, ...]:

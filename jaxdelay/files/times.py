@@ -130,7 +130,7 @@ def _stamped(
     first = text(first_cell(cells))
     if (zone := stamps.zone(first)).isalpha() and cells.dtype.kind == "O":
         zones = set(map(stamps.zone, cells)) - {""}
-        if len(zones) > 1 and not all(one in stamps.OFFSETS or one == "UTC" for one in zones):
+        if len(zones) > 1 and not zones <= stamps.OFFSETS.keys():
             raise _ambiguous(table, column, f"in the zones {sorted(zones)}. Write offsets, such as +01:00")
     if stamps.CLOCK.match(first) and not stamps.DATE.search(first):
         # The nearest column of dates, since each channel may have its own.
@@ -148,15 +148,14 @@ def _stamped(
     if not alike.all() and np.median(steps[best]) >= DAY:
         raise _ambiguous(table, column, "read with the day or the month first. Write them as year-month-day")
     seconds, origins = readings[best], [origins[k] for k in np.flatnonzero(alike)]
-    if timezone and not zone:
+    if zone:
+        return seconds, origins
+    if timezone:
         return _localised(table, seconds, origins, timezone)
-    if (
-        not zone
-        and steps.size
-        and (np.abs(steps[best] - 3600 - (usual := np.median(steps[best]))) < usual / 2).any()
-    ):
+    usual = np.median(steps[best]) if steps.size else 0
+    if (np.abs(steps[best] - 3600 - usual) < usual / 2).any():
         table.notes.append(
-            "The time skips an hour. If the clocks went forward there, name the zone with timezone=."
+            "The time skips an hour. If summer time starts there, name the zone with timezone=."
         )
     return seconds, origins
 
@@ -164,25 +163,27 @@ def _stamped(
 def _localised(
     table: Table, seconds: Seconds, origins: list[Decimal], timezone: str
 ) -> tuple[Seconds, list[Decimal]]:
-    """Local times without the changes to and from summer time."""
+    """Local times without the changes to and from summer time, on the date that makes the log shortest."""
     rows = np.flatnonzero(np.isfinite(seconds))
-    rows = rows if seconds[rows[0]] <= seconds[rows[-1]] else rows[::-1]
-    shifts = np.zeros((len(origins), len(seconds)))
-    try:
-        for shift, origin in zip(shifts, origins, strict=True):
-            wall = pd.to_datetime(seconds[rows] + float(origin), unit="s")
+    first, rows = rows[0], rows if seconds[rows[0]] <= seconds[rows[-1]] else rows[::-1]
+    readings, starts, cause = [], [], ""
+    for origin in origins:
+        wall, shift = pd.to_datetime(seconds[rows] + float(origin), unit="s"), np.zeros(len(seconds))
+        try:
             shift[rows] = (
                 wall.tz_localize(timezone, ambiguous="infer").tz_convert(None) - wall
             ).total_seconds()
-    except (ValueError, KeyError) as error:
+        except (ValueError, KeyError) as error:
+            cause = str(error)
+            continue
+        readings.append(seconds + shift - shift[first])
+        starts.append(origin + int(shift[first]))
+    if not readings:
         raise JaxdelayError(
-            f"The times of {table.source} do not fit the zone {timezone!r}. Name one such as 'Europe/Berlin', "
-            f"or export the log in UTC. {error}"
-        ) from None
-    # Of the dates that the log may have, one on which the clocks change is the likeliest to be asked about.
-    shift = shifts[np.ptp(shifts[:, rows], axis=1).argmax()]
-    starts = [origin + int(one[rows.min()]) for origin, one in zip(origins, shifts, strict=True)]
-    return seconds + shift - shift[rows.min()], starts
+            f"The times of {table.source} do not fit the zone {timezone!r}. Name one such as "
+            f"'Europe/Berlin', or export the log in UTC. {cause}"
+        )
+    return min(readings, key=lambda ts: np.abs(np.diff(ts[rows])).sum()), starts
 
 
 def _clock_times(table: Table, column: int, first: str, unit: float | None) -> tuple[Seconds, list[Decimal]]:

@@ -1,8 +1,8 @@
 """The nested variables of a MATLAB, NumPy, HDF5 or JSON file as tables."""
 
 import collections
-import re
 from collections.abc import Iterable, Iterator, Mapping
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -14,67 +14,77 @@ LABELS = "label", "name", "tag"
 Scalar = str | float | int | np.generic | None
 
 
+class Variable(NamedTuple):
+    path: str
+    array: np.ndarray
+    # The name that its structure gives to its values.
+    label: str = ""
+
+
 def tables_of(source: str, variables: object) -> list[Table]:
-    """One table for each length of variable, the longest first. Samples run along the longer side."""
-    by_length: dict[int, dict[str, np.ndarray]] = collections.defaultdict(dict)
-    for path, array in _arrays(variables, ""):
-        by_length[max(array.shape)][path or "data"] = array.T if array.shape[0] < array.shape[-1] else array
+    """One table for each length of variable, the longest first."""
+    by_length: dict[int, list[Variable]] = collections.defaultdict(list)
+    for variable in _variables(variables, ""):
+        by_length[len(variable.array)].append(variable)
     return [_table(source, by_length[length]) for length in sorted(by_length, reverse=True)]
 
 
-def _table(source: str, arrays: dict[str, np.ndarray]) -> Table:
+def _table(source: str, variables: list[Variable]) -> Table:
     """A field also goes by its own name, and a field such as `values` by its structure's."""
-    names: list[list[str]] = []
+    header: list[list[str]] = []
     columns: list[np.ndarray] = []
-    # For each name of a matrix, the columns of each variable that has it.
-    matrices: dict[str, dict[str, list[int]]] = collections.defaultdict(dict)
-    for path, array in arrays.items():
-        *parents, field = path.split(".")
-        labels = [path, field, parents[-1] if parents and VALUE_NAME.fullmatch(field) else ""]
+    # For each name, the columns of each variable that has it.
+    owners: dict[str, dict[str, list[int]]] = collections.defaultdict(dict)
+    for path, array, label in variables:
+        *_, parent, field = f".{path}".split(".")
+        names = [label, path, field, parent] if VALUE_NAME.fullmatch(field) else ["", path, field, ""]
         suffixes = [""] if array.ndim == 1 else [f"[{k}]" for k in range(array.shape[1])]
-        for label in filter(None, labels):
-            matrices[label][path] = list(range(len(names), len(names) + len(suffixes)))
-        names += [[label and label + suffix for label in labels] for suffix in suffixes]
+        for name in filter(None, names):
+            owners[name][path] = list(range(len(header), len(header) + len(suffixes)))
+        header += [[name and name + suffix for name in names] for suffix in suffixes]
         columns += list(array.reshape(len(array), -1).T)
-    aliases: dict[Key, list[int]] = {}
-    for label, owners in matrices.items():
-        if label in owners or len(owners) == 1:
-            aliases[label] = owners.get(label) or next(iter(owners.values()))
+    aliases: dict[Key, list[int]] = {
+        name: paths.get(name, next(iter(paths.values())))
+        for name, paths in owners.items()
+        if name in paths or len(paths) == 1
+    }
     frame = pd.DataFrame(dict(enumerate(columns)), copy=False)
-    return Table(source, [list(row) for row in zip(*names, strict=True)], frame, aliases=aliases)
+    return Table(source, [list(row) for row in zip(*header, strict=True)], frame, aliases=aliases)
 
 
-def _arrays(value: object, path: str) -> Iterator[tuple[str, np.ndarray]]:
-    """The vectors and matrices in a value, with their paths."""
+def _variables(value: object, path: str, label: str = "") -> Iterator[Variable]:
+    """The vectors and matrices in a value. Samples run along the longer side."""
     match value:
         case np.ndarray() if value.dtype.names:
-            yield from _arrays({field: value[field] for field in value.dtype.names}, path)
-        case np.ndarray() if (
-            value.size and value.squeeze().ndim in (1, 2) and value.dtype.kind in "biufmMUSO"
-        ):
-            coded = isinstance(value.flat[0], bytes)
-            yield path, (np.strings.decode(value.astype("S"), errors="replace") if coded else value).squeeze()
+            yield from _variables({field: value[field] for field in value.dtype.names}, path)
+        case np.ndarray() if value.size and value.squeeze().ndim in (1, 2) and value.dtype.kind not in "cV":
+            array = value.squeeze()
+            if isinstance(array.flat[0], bytes):
+                array = np.strings.decode(array.astype("S"), errors="replace")
+            yield Variable(path or "data", array.T if array.shape[0] < array.shape[-1] else array, label)
         case Mapping() if _is_struct_array(value):
             elements = zip(*value.values(), strict=True)
-            yield from _arrays([dict(zip(value, fields, strict=True)) for fields in elements], path)
+            yield from _variables([dict(zip(value, fields, strict=True)) for fields in elements], path)
         case Mapping():
-            path = _labelled(path, value)
+            label = next((one for field in LABELS if isinstance(one := value.get(field), str)), "").strip(
+                "<>"
+            )
             for field, one in value.items():
-                yield from _arrays(one, f"{path}.{field}".removeprefix("."))
+                yield from _variables(one, f"{path}.{field}".removeprefix("."), label)
         case list() if _are_records(value):
             columns = pd.json_normalize(value).items()
-            yield from _arrays({name: cells.tolist() for name, cells in columns}, path)
+            yield from _variables({name: cells.tolist() for name, cells in columns}, path)
         case list() if _has_a_header(value):
-            yield from _arrays({name: cells for name, *cells in zip(*value, strict=True)}, path)
+            yield from _variables({name: cells for name, *cells in zip(*value, strict=True)}, path)
         case list() if (cells := _cells(value)) is not None:
-            yield from _arrays(cells, path)
+            yield from _variables(cells, path, label)
         case list():
             for k, one in enumerate(value):
-                yield from _arrays(one, f"{path}[{k}]")
+                yield from _variables(one, f"{path}[{k}]")
 
 
 def _holds_signals(entries: Iterable[object], count: int) -> bool:
-    """Whether the `count` elements of an array are signals, and not samples, going by some of their fields."""
+    """Whether the `count` elements of an array are signals and not samples, by some of their fields."""
     return any(
         isinstance(one, list | np.ndarray) and np.iterable(one) and len(one) > count for one in entries
     )
@@ -95,13 +105,6 @@ def _are_records(items: list[object]) -> bool:
 def _has_a_header(rows: list[object]) -> bool:
     worded = [isinstance(row, list) and all(isinstance(cell, str) for cell in row) for row in rows[:2]]
     return worded == [True, False] and isinstance(rows[1], list | np.ndarray)
-
-
-def _labelled(path: str, fields: Mapping[str, object]) -> str:
-    for field in LABELS:
-        if isinstance(label := fields.get(field), str) and label and any(map(VALUE_NAME.fullmatch, fields)):
-            return re.sub(r"\[\d+\]$", "", path) + f".{label.strip('<>')}"
-    return path
 
 
 def _cells(items: list[object]) -> np.ndarray | None:

@@ -137,6 +137,13 @@ def test_a_second_clock_for_the_same_rows_is_no_channels_own():
     assert "not ['runtime']" in log.notes[0]
 
 
+@pytest.mark.parametrize("names", [["t", "T_1", "x", "u"], ["t", "t1", "x", "u"], ["t", "u", "t1", "x"]])
+def test_a_rising_temperature_is_no_channels_clock(names):
+    frame = pd.DataFrame({name: SLOW if name == "t" else SLOW**1.1 for name in names})
+    log = jd.read_log(frame, states="x", inputs="u")
+    assert_array_equal(np.c_[log.ts, log.xs], np.c_[SLOW, SLOW**1.1])
+
+
 def test_clocks_or_rates_can_be_named(tmp_path):
     np.savez(tmp_path / "log.npz", x=np.c_[SLOW, temperature(SLOW)], u=np.c_[FAST, smooth(FAST)])
     for clocks in {"time": ["x[0]", "u[0]"]}, {"dt": [1, 0.1]}:

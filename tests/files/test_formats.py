@@ -48,9 +48,9 @@ def test_the_log_in_an_archive_is_its_only_file_or_the_one_named(tmp_path):
 
 @pytest.mark.parametrize(("suffix", "module"), [("gz", gzip), ("bz2", bz2), ("xz", lzma)])
 def test_a_file_that_expands_past_the_limit_is_refused_after_a_trial(tmp_path, monkeypatch, suffix, module):
-    monkeypatch.setattr(formats, "TRIAL_BYTES", 2**24)
+    monkeypatch.setattr(formats, "TRIAL_BYTES", 2**22)
     # 9 GiB, as streams that follow each other.
-    (path := tmp_path / f"log.csv.{suffix}").write_bytes(module.compress(b"0" * 2**22) * 2304)
+    (path := tmp_path / f"log.csv.{suffix}").write_bytes(module.compress(b"0" * 2**20) * 9216)
     with pytest.raises(jd.JaxdelayError, match="more than the limit"):
         check(path)
 
@@ -144,6 +144,7 @@ def signals(*labels):
         ({"out": {"time": T, "signals": signals("x", "<u>")}}, "x", "u"),
         ({"out": {"time": T, "signals": signals("", "")}}, "out.signals[0].values", "signals[1]"),
         ({"d": {"time": T, "x": X, "u": U}}, "x", "u"),
+        ({"run": {"name": "rig", "t": T, "data": X, "u": U}}, "run.data", "u"),
         ({"t": T, "c": cell(X, U)}, "c[0]", "c[1]"),
         ({"t": T, "c": cell(*X.T, U)}, ["c[0]", "c[1]"], "c[2]"),
         ({"c": np.array([list(FRAME), *FRAME.to_numpy().tolist()], object)}, ["x1", "x2"], "u"),

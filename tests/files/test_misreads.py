@@ -39,6 +39,11 @@ def test_lost_samples_keep_their_places(read, mark, lost):
     assert f"Skipped lines {lost[0] + 2}," in notes(log)
 
 
+def test_a_row_of_error_words_is_no_note(read):
+    with pytest.raises(jd.JaxdelayError, match="line 6: 'ovf'"):
+        read("x,u", [("ovf", "ovf") if k == 4 else (k, 1) for k in range(10)], dt=1)
+
+
 def test_empty_cells_without_a_time_may_be_spacing_or_a_lost_sample(read, tmp_path):
     rows = [(None, None) if k == 4 else (k, k % 3) for k in range(10)]
     pd.DataFrame(rows, columns=["x", "u"]).to_csv(tmp_path / "frame.csv", index=False)

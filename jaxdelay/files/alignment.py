@@ -58,7 +58,8 @@ def complete_rows(
         return samples
     table, names, samples = channels[0].table, [channel.name for channel in channels], samples.where(finite)
     # The rows that there would be if nothing were missing.
-    wanted = finite[finite[list(range(states))].sum().idxmax()] | (not own_clocks)
+    fullest = finite[list(range(len(names) if blanks == "hold" else states))].sum().idxmax()
+    wanted = finite[fullest] | (not own_clocks)
     sparse = own_clocks or finite.all(axis=1).mean() < 0.5
     for k in (k for k in range(len(names)) if samples[k].hasnans):
         may_hold = k >= states and (blanks is None or own_clocks)

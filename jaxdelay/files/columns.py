@@ -13,6 +13,7 @@ import pandas as pd
 from ..results import JaxdelayError
 from .cells import text
 from .layout import is_word
+from .stamps import is_stamp
 from .table import SAMPLE_ROWS, VALUE_NAME, Key, Table, bare, folded, matching
 
 TAG_NAME = re.compile(r"tag|name|variable|signal|channel|point|item|sensor|field|topic|metric|id$", re.I)
@@ -96,7 +97,7 @@ class _Tags:
         worded = [k for k, cells in enumerate(heads) if all(map(is_word, cells.iloc[:3]))]
         values = [k for k, name in enumerate(names) if VALUE_NAME.fullmatch(name.rpartition(".")[2])]
         if not values and len(worded) == 1 and table.width == 3:
-            values = [max({0, 1, 2} - {*worded})]
+            values = [k for k in range(3) if k not in worded and not is_stamp(heads[k].iloc[0])][-1:]
         named = [k for k, name in enumerate(names) if TAG_NAME.search(name) and k not in values]
         tags = [k for k in named if k in worded] or named or worded
         return cls(table, tags[0], values[0]) if tags and len(values) == 1 else None
@@ -120,9 +121,15 @@ class _Tags:
         ]:
             table.notes.append(f"Took {alike} for other tags than {name!r}, and left their rows out.")
         for k in range(table.width):
-            if QUALITY_NAME.search(table.name(k)) and frame[k].dtype.kind == "O":
-                frame[self.value] = frame[self.value].mask(
-                    frame[k].astype(str).str.match(r"\s*bad", case=False)
-                )
-        header = [[table.name(k) if k != self.value else name for k in range(table.width)], *table.header[1:]]
+            if QUALITY_NAME.search(table.name(k)):
+                frame[self.value] = frame[self.value].mask(_is_bad(frame[k]))
+        header = [list(row) for row in table.header] or [["" if k == self.tag else "time" for k in range(3)]]
+        header[0][self.value] = name
         return Channel(dataclasses.replace(table, header=header, frame=frame, empty=()), self.value)
+
+
+def _is_bad(quality: pd.Series) -> pd.Series:
+    """In words, or in OPC's codes, where 192 is good and those below 64 are bad."""
+    if quality.dtype.kind in "iuf":
+        return (quality < 64) & (quality == 192).any()
+    return quality.astype(str).str.match(r"\s*bad", case=False)

@@ -139,7 +139,7 @@ def _matlab(path: Path) -> list[Table]:
 
     _require_small(path, sum(8 * math.prod(shape) for _, shape, _ in pymatreader.whosmat(path)))
     # It warns of each object that it leaves out. The refusal says so if the log was among them.
-    with warnings.catch_warnings(action="ignore", category=UserWarning):
+    with warnings.catch_warnings(action="ignore"):
         return tables_of(path.name, pymatreader.read_mat(path))
 
 

@@ -53,6 +53,11 @@ def historian(folder, channels):
     return folder / "log.csv"
 
 
+def no_header(folder, channels):
+    long_rows(channels).to_csv(folder / "log.csv", header=False, index=False)
+    return folder / "log.csv"
+
+
 def records(folder, channels):
     long_rows(channels).to_json(folder / "log.json", orient="records", double_precision=15)
     return folder / "log.json"
@@ -102,7 +107,7 @@ def vectors(folder, channels):
 
 
 @pytest.mark.parametrize(
-    "save", [historian, records, pairs, wide, sheets, groups, struct_array, series, vectors]
+    "save", [historian, no_header, records, pairs, wide, sheets, groups, struct_array, series, vectors]
 )
 @pytest.mark.parametrize("case", CASES)
 def test_each_channel_is_read_at_its_own_times(tmp_path, save, case):
@@ -122,12 +127,18 @@ def test_a_gap_in_one_channel_is_not_bridged():
     assert_array_equal(jd.read_log(rows, states="x", inputs="u").ts, np.delete(SLOW, [0, *range(20, 31)]))
 
 
-def test_readings_of_bad_quality_are_left_out():
-    rows = long_rows({"x": (SLOW, SLOW), "u": (SLOW, smooth(SLOW))}).astype(object).assign(Quality="Good")
-    rows.loc[5, ["Value", "Quality"]], rows.loc[69, "Value"] = (0, "Bad"), "I/O Timeout"
+@pytest.mark.parametrize(("good", "bad"), [("Good", "Bad"), (192, 24)])
+def test_readings_of_bad_quality_are_left_out(good, bad):
+    rows = long_rows({"x": (SLOW, SLOW), "u": (SLOW, smooth(SLOW))}).astype(object).assign(Quality=good)
+    rows.loc[5, ["Value", "Quality"]], rows.loc[69, "Value"] = (0, bad), "I/O Timeout"
     log = jd.read_log(rows, states="x", inputs="u")
     assert_array_equal(log.ts, np.delete(SLOW, [5, 9]))
     assert any("row 5" in note for note in log.notes)
+
+
+def test_a_state_that_is_written_on_change_can_be_held():
+    rows = long_rows({"x": (SWITCHES, LEVELS), "u": (SLOW, smooth(SLOW))})
+    assert_array_equal(jd.read_log(rows, states="x", inputs="u", blanks="hold").xs[:, 0], steps(SLOW))
 
 
 def test_a_second_clock_for_the_same_rows_is_no_channels_own():

@@ -11,8 +11,8 @@ from ..linear.sampled import SampledController, require_sampled
 from ..results import JaxdelayError
 from .reduction import reduced
 
-# For each C type: its NumPy type, the suffix of its constants, and its largest value in <float.h>.
-PRECISIONS = {"double": (np.float64, "", "DBL_MAX"), "float": (np.float32, "f", "FLT_MAX")}
+# For each C type: its bytes, and its largest value in <float.h>.
+PRECISIONS = {"double": (8, "DBL_MAX"), "float": (4, "FLT_MAX")}
 INT_BYTES = 4
 # The tables that may be infinite.
 LIMITS = "low", "high"
@@ -65,7 +65,7 @@ def to_c(
             "The controller contains NaN or infinity. Check `design.result` before exporting it."
         )
     law = law if order is None else reduced(law, order)
-    tables, (m, n), width = _tables(law), law.feedforward.shape, np.dtype(PRECISIONS[precision][0]).itemsize
+    tables, (m, n), width = _tables(law), law.feedforward.shape, PRECISIONS[precision][0]
     estimates, x_count, u_count = (len(tables.get(key, ())) for key in ("observer_b", "x_taps", "u_taps"))
     numbers = x_count * len(law.origin) + u_count * m + 2 * (m + estimates)
     ram = width * numbers + 2 * INT_BYTES
@@ -127,26 +127,28 @@ def _tables(law: SampledController) -> dict[str, np.ndarray]:
 
 
 def _definition(name: str, key: str, table: np.ndarray, precision: str) -> str:
-    (dtype, suffix, largest), kind = PRECISIONS[precision], "int" if table.dtype.kind == "i" else precision
-    if kind == "int":
-        constants = table.astype(str)
-    else:
-        if key in LIMITS:
-            table = np.where(abs(table) > np.finfo(np.float32).max, np.copysign(np.inf, table), table)
-        elif (abs(table) > np.finfo(dtype).max).any():
-            raise JaxdelayError(
-                f"The controller's {key} overflow a float. Use precision='double', or other units."
-            )
-        else:
-            # A double may have 32 bits too, and its compiler objects to a constant that rounds to zero.
-            table = np.where(
-                abs(table) < min(1e-37, 1e-20 * abs(table).max()) + np.finfo(dtype).tiny, 0, table
-            )
-        finite = np.strings.add(table.astype(dtype).astype(str), suffix)
-        constants = np.where(np.isinf(table), np.where(table > 0, largest, f"-{largest}"), finite)
-    body = str(constants.tolist()).replace("], ", "],\n    ").translate(str.maketrans("[]", "{}", "'"))
-    shape = "".join(f"[{k}]" for k in table.shape)
+    kind = "int" if table.dtype.kind == "i" else precision
+    body = str((table if kind == "int" else _representable(key, table, precision)).tolist())
+    if kind == "float":
+        body = re.sub(r"(?<=\d)(?=[],])", "f", body)
+    body = body.replace("inf", PRECISIONS[precision][1]).replace("], ", "],\n    ")
+    shape, body = "".join(f"[{k}]" for k in table.shape), body.replace("[", "{").replace("]", "}")
     return f"static const {kind} {name}_{key}{shape} {name}_FLASH =\n    {body};"
+
+
+def _representable(key: str, table: np.ndarray, precision: str) -> np.ndarray:
+    """Without constants that a compiler objects to. Even a double may have only 32 bits."""
+    single, size = np.finfo(np.float32), np.abs(table)
+    if key in LIMITS:
+        table = np.where(size > single.max, np.copysign(np.inf, table), table)
+    elif precision == "float" and size.max() > single.max:
+        raise JaxdelayError(
+            f"The controller's {key} overflow a float. Use precision='double', or other units."
+        )
+    negligible = precision == "float" or size < 1e-20 * size.max()
+    table = np.where(negligible & (size < single.tiny), 0.0, table)
+    # The way through text leaves the fewest digits that give the same float.
+    return table.astype(np.float32).astype(str).astype(float) if precision == "float" else table
 
 
 def _literal(text: str) -> str:

@@ -16,11 +16,12 @@ from .. import checks
 from ..analysis.frequency import frequency_response
 from ..linear.basis import legendre
 from ..linear.controller import sensors
+from ..linear.robustness import Response
 from ..linear.sampled import SampledController, SampledObserver, response
 from ..results import JaxdelayError
 
 MOST_ORDER = 40
-# The largest relative change of the loop's return difference that "auto" accepts.
+# The largest relative change that "auto" accepts in the return difference, and in what feedforward does.
 TOLERANCE = 0.01
 
 Matrix = Float[np.ndarray, "rows columns"]
@@ -55,18 +56,29 @@ def _lowest_order(law: SampledController) -> int:
     omega = np.pi / law.dt * np.geomspace(1e-3 / _ticks(law).max(), 1, 2000)
     plant = law.plant.replaced(C=sensors(law, law.plant))
     G = np.asarray(frequency_response(plant, omega)) * np.exp(-0.5j * omega * law.dt)[:, None, None]
-    K = response(law, omega)
-    to_outputs = G @ np.linalg.inv(np.eye(K.shape[1]) - K @ G)
+    K, p = _from_readings(law, omega), G.shape[1]
+    to_outputs = G @ np.linalg.inv(np.eye(K.shape[1]) - K[..., :p] @ G)
+
+    def feedforward(K: Response) -> Float[np.ndarray, " loads"]:
+        return np.linalg.norm(to_outputs @ K[..., p:], axis=1).max(axis=0)
+
     for order in range(1, MOST_ORDER + 1):
         candidate = _filtered(law, order)
+        error = _from_readings(candidate, omega) - K
         # Eigenvalues, unlike a norm, do not depend on the inputs' units.
-        change = np.abs(np.linalg.eigvals((response(candidate, omega) - K) @ to_outputs)).max()
-        if change < TOLERANCE and (candidate.is_stable() or not law.is_stable()):
+        change = np.abs(np.linalg.eigvals(error[..., :p] @ to_outputs)).max()
+        close = change < TOLERANCE and (feedforward(error) <= TOLERANCE * feedforward(K)).all()
+        if close and (candidate.is_stable() or not law.is_stable()):
             return order
     raise JaxdelayError(
         f"No filter up to order {MOST_ORDER} keeps this loop within {TOLERANCE:.0%}. Leave `order` out to "
         "export the taps, or give a number to accept a larger change."
     )
+
+
+def _from_readings(law: SampledController, omega: Float[np.ndarray, " omega"]) -> Response:
+    """`response`, with further columns for the loads."""
+    return response(dataclasses.replace(law, x_op=law.origin, load_op=None, feedforward=law.x_taps[0]), omega)
 
 
 def _memory(law: SampledController) -> Float[np.ndarray, "ages m+estimates signals"]:

@@ -93,6 +93,17 @@ def test_a_filter_follows_the_taps_through_set_points_loads_and_limits():
     assert len(small.x_taps) + len(small.u_taps) == 3 and np.ptp(inputs(law)) > 1
 
 
+def test_the_order_also_suits_a_feedforward_that_looks_far_back():
+    kernel = jd.Kernel.of(lambda theta: [[0, np.cos(theta)]], 16)
+    law = jd.Controller([[1, 0]], kernel, load_op=0, plant=jd.DelaySystem(-1, 1, E=1)).sample(0.1)
+    small, t = jd.to_c(law, order="auto").sampled, 0.1 * np.arange(300)
+    state, us = small.init(), []
+    for load in np.sin(t):
+        u, state = small.step(state, 0, loads=load)
+        us.append(u[0])
+    assert_allclose(us, -np.convolve(law.x_taps[:, 0, 1], np.sin(t))[:300], atol=0.05)
+
+
 def test_a_filter_whose_loop_is_unstable_is_refused():
     law = jd.lqr(jd.DelaySystem(1, tau=2, Bd=1), 1, 1).controller.sample(0.05)
     with pytest.raises(jd.JaxdelayError, match="order 1 the sampled loop is not safe"):

@@ -71,6 +71,7 @@ def test_notes_and_refusals_speak_of_flags_in_any_code_page(tmp_path, monkeypatc
             "The log's --max-tau, or pass --open-loop, isn't --tau.",
         ),
         ('Leave `order` out, or use method="paired".', "Leave --order out, or use --method paired."),
+        ("order must be whole. The time must advance.", "--order must be whole. The time must advance."),
         ("Name it with time=, or pass decimal=','.", "Name it with --time, or pass --decimal ','."),
         ("max_tau.csv has no column 'max_tau' or \"it's tau\". Try `multisine`.", None),
     ],

@@ -25,7 +25,7 @@ _READER_OPTIONS = {
 _KEYWORD = re.compile(
     r"""(?<![\w=])(['"]).*?\1(?!\w)|(?<![\w/\\.=-])(?:`(?P<quoted>\w+)`"""
     r"""|(?P<given>\w+)=(?P<value>'[^']*'|"[^"]*"|\w*)"""
-    r"""|(?P<plain>\w+_\w+|tau|setpoint|(?<=raise )R)(?![\w/]|\.\w))"""
+    r"""|(?P<plain>\w+_\w+|tau|setpoint|(?<=raise )R|^\w+(?= must))(?![\w/]|\.\w))"""
 )
 
 

@@ -98,9 +98,12 @@ def _limits(words: list[str] | None) -> tuple[list[float], list[float]] | None:
         numbers = [float(number) for number in ",".join(words).split(",")]
     except ValueError:
         numbers = []
-    if not numbers or len(numbers) % 2:
-        raise JaxdelayError(f"--limits needs pairs of numbers, such as 0,100, but got {' '.join(words)}.")
-    return numbers[::2], numbers[1::2]
+    lows, highs = numbers[::2], numbers[1::2]
+    if not numbers or len(numbers) % 2 or any(low >= high for low, high in zip(lows, highs, strict=True)):
+        raise JaxdelayError(
+            f"--limits needs pairs of numbers, the lower first, such as 0,100, but got {' '.join(words)}."
+        )
+    return lows, highs
 
 
 def _verdict(sampled: SampledController, force: bool) -> str:

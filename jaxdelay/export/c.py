@@ -49,7 +49,7 @@ def to_c(
         header: The name of the header that the source includes, whose text is the result's `header`. By
             default the source stands alone, and defining `<name>_DECLARATIONS_ONLY` makes it its own header.
         order: Replace the long taps by a filter with this many states for each signal, and check its loop.
-            "auto" is the lowest order that changes the loop by less than 1%.
+            "auto" is the lowest order that changes the loop's responses by less than 1%.
     """
     law = require_sampled(sampled)
     if not isinstance(name, str) or not re.fullmatch(r"[A-Za-z][A-Za-z0-9_]*", name):

@@ -21,8 +21,8 @@ from ..linear.sampled import SampledController, SampledObserver, response
 from ..results import JaxdelayError
 
 MOST_ORDER = 40
-# The largest relative change that "auto" accepts in the return difference, and in what feedforward does.
-TOLERANCE = 0.01
+# What "auto" accepts: the relative rms change of a response, and the return difference's at any frequency.
+TOLERANCE, MOST_CHANGE = 0.01, 0.3
 
 Matrix = Float[np.ndarray, "rows columns"]
 
@@ -53,21 +53,26 @@ def reduced(law: SampledController, order: int | Literal["auto"]) -> SampledCont
 def _lowest_order(law: SampledController) -> int:
     """By the small-gain theorem, a change of the return difference below one keeps the loop stable."""
     assert law.plant is not None
-    omega = np.pi / law.dt * np.geomspace(1e-3 / _ticks(law).max(), 1, 2000)
+    memory = law.dt * _ticks(law).max()
+    omega = np.geomspace(1e-3 * np.pi / memory, np.pi / law.dt, 2000)
     plant = law.plant.replaced(C=sensors(law, law.plant))
     G = np.asarray(frequency_response(plant, omega)) * np.exp(-0.5j * omega * law.dt)[:, None, None]
     K, p = _from_readings(law, omega), G.shape[1]
     to_outputs = G @ np.linalg.inv(np.eye(K.shape[1]) - K[..., :p] @ G)
 
-    def feedforward(K: Response) -> Float[np.ndarray, " loads"]:
-        return np.linalg.norm(to_outputs @ K[..., p:], axis=1).max(axis=0)
+    def rms(responses: Response) -> Float[np.ndarray, " columns"]:
+        return np.sqrt(np.trapezoid((np.abs(responses) ** 2).sum(axis=1), omega, axis=0))
 
+    # A pulse at each input, and a step of each load that fades over the length of the memory.
+    step = 1 / (1j * omega + 1 / memory)[:, None, None]
+    allowed = TOLERANCE * rms(np.dstack([to_outputs, to_outputs @ K[..., p:] * step]))
     for order in range(1, MOST_ORDER + 1):
         candidate = _filtered(law, order)
         error = _from_readings(candidate, omega) - K
+        change = error[..., :p] @ to_outputs
+        close = (rms(to_outputs @ np.dstack([change, error[..., p:] * step])) <= allowed).all()
         # Eigenvalues, unlike a norm, do not depend on the inputs' units.
-        change = np.abs(np.linalg.eigvals(error[..., :p] @ to_outputs)).max()
-        close = change < TOLERANCE and (feedforward(error) <= TOLERANCE * feedforward(K)).all()
+        close &= np.abs(np.linalg.eigvals(change)).max() < MOST_CHANGE
         if close and (candidate.is_stable() or not law.is_stable()):
             return order
     raise JaxdelayError(

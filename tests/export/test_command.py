@@ -73,7 +73,7 @@ def test_the_controller_is_never_written_over(out, tmp_path):
     assert jd.load("loop.json").K0 == 1
 
 
-@pytest.mark.parametrize("limits", ["5", "low,high"])
+@pytest.mark.parametrize("limits", ["5", "low,high", "5,1"])
 def test_bad_limits_name_their_cause(limits):
     with pytest.raises(jd.JaxdelayError, match="pairs of numbers"):
         run(f"loop.json --dt 0.1 --limits {limits}")

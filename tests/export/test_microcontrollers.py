@@ -60,7 +60,7 @@ def test_single_precision_and_a_filter_cost_what_doubles_do(request, tmp_path, n
         (folder := tmp_path / str(len(options))).mkdir()
         costs.append(cost_in_c(law, folder, *task, **options))
     assert_allclose(costs[1], costs[0], rtol=1e-5)
-    assert_allclose(costs[2], costs[0], rtol=1e-3)
+    assert_allclose(costs[2], costs[0], rtol=3e-3)
     if name == "chatter":
         # The continuous optimum, which a sum over the ticks approaches to first order.
         assert_allclose(costs[0], 163.74, rtol=0.02)

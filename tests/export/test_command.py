@@ -27,6 +27,13 @@ def test_export_writes_c_and_reports_a_stable_loop(limits, tmp_path, capsys):
     assert "is stable" in capsys.readouterr().out
 
 
+def test_a_pair_in_single_precision_is_written_with_its_size(tmp_path, capsys):
+    run("loop.json --dt 0.1 --limits 0,1 --precision float --order auto --header --out pump.c")
+    code = jd.to_c(jd.load("loop.json").sample(0.1, (0, 1)), precision="float", header="pump.h")
+    assert [(tmp_path / name).read_text() for name in ("pump.c", "pump.h")] == [code, code.header]
+    assert f"u[0] from 0 to 1.\nThe state takes {code.ram} bytes of RAM" in capsys.readouterr().out
+
+
 def test_an_unstable_sampled_loop_is_written_only_by_force(tmp_path, capsys):
     with pytest.raises(jd.JaxdelayError, match=r"unstable.*smaller --dt"):
         run("loop.json --dt 4 --out law.c")
@@ -66,7 +73,7 @@ def test_the_controller_is_never_written_over(out, tmp_path):
     assert jd.load("loop.json").K0 == 1
 
 
-@pytest.mark.parametrize("limits", ["5", "low,high"])
+@pytest.mark.parametrize("limits", ["5", "low,high", "5,1"])
 def test_bad_limits_name_their_cause(limits):
     with pytest.raises(jd.JaxdelayError, match="pairs of numbers"):
         run(f"loop.json --dt 0.1 --limits {limits}")

@@ -16,11 +16,15 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import matplotlib.pyplot as plt
 import numpy as np
+import pandas as pd
 
 import jaxdelay as jd
 
-from .measure import machine
+from .measure import show
+
+FIGURE = Path(__file__).parents[1] / "docs" / "figures" / "stiff.png"
 
 
 class Problem(NamedTuple):
@@ -111,15 +115,22 @@ def main():
     parser.add_argument("folder", type=Path, nargs="?")
     folder = parser.parse_args().folder
     peer = json.loads(subprocess.check_output(folder / "run")) if folder else {}
-    print(machine())
-    for name, problem in PROBLEMS.items():
+    figure, axes = plt.subplots(1, len(PROBLEMS), figsize=(10, 3.2), layout="constrained")
+    fastest = []
+    for ax, (name, problem) in zip(axes, PROBLEMS.items(), strict=True):
         theirs = [(problem.error(run["state"]), run["seconds"], run["steps"]) for run in peer.get(name, [])]
-        for solver, found in ("solve", list(points(problem))), ("RADAR5", theirs):
-            if good := [point for point in found if point[0] <= ERRORS[name]]:
-                error, seconds, steps = min(good, key=lambda point: point[1])
-                print(
-                    f"{name:11} {solver:7} error {error:.1e} in {1e3 * seconds:.2f} ms and {steps:.0f} steps"
-                )
+        for solver, found in ("jaxdelay", list(points(problem))), ("RADAR5", theirs):
+            table = pd.DataFrame(found, columns=["error", "seconds", "steps"]).sort_values("seconds")
+            front = table[table.error == table.error.cummin()]
+            ax.loglog(front.error, 1e3 * front.seconds, ".-", label=solver)
+            good = front[front.error <= ERRORS[name]]
+            fastest += [{"problem": name, "solver": solver, **row} for row in good[:1].to_dict("records")]
+        ax.set(title=name.capitalize(), xlabel="relative error at the end")
+        ax.grid(alpha=0.3)
+    axes[0].set_ylabel("time of a warm call, ms")
+    axes[0].legend()
+    figure.savefig(FIGURE, dpi=80)
+    show(fastest)
 
 
 if __name__ == "__main__":

@@ -60,12 +60,21 @@ def plan(problem: Problem, stretch: Stretch, state: State) -> Float[Array, ""]:
     lookups, rates = stretch.lookups_and_rates(t, state.x, state.slope)
     reach = (jnp.where(rates > 0, stretch.ahead, stretch.behind) - lookups) / rates
     reach = jnp.where(jnp.isfinite(reach) & jnp.isfinite(rates), reach, jnp.inf).min()
+    if callable(problem.equation.tau):
+        reach = jnp.where(_thrown(problem, stretch, lookups, rates).any(), 0, reach)
     if dt is None:
         free = t + clip(state.pace.h, stretch.resolution, LONGEST_STEP * problem.span + stretch.resolution)
     else:
         free = t0 + (jnp.floor((t - t0 + stretch.resolution + rounding(t0)) / dt) + 1) * dt
     end = clip(free, t, t + clip(reach, 0, state.pace.bound))
     return jnp.where(end > t1 - rounding(t1), t1, end)
+
+
+def _thrown(problem: Problem, stretch: Stretch, lookups: Array, rates: Array) -> Bool[Array, " lookups"]:
+    """Which lookups a jump of a delay has thrown over a mark. Steps of no length catch up with them."""
+    rtol = problem.control.relative(problem.equation.x0.dtype)
+    far = problem.instant + LONGEST_STEP * problem.span * rtol * jnp.abs(rates)
+    return (lookups > stretch.ahead + far) | (lookups < stretch.behind - far)
 
 
 def judge(
@@ -97,7 +106,9 @@ def judge(
     if step.solved is not None:  # An implicit step has read its own polynomial.
         settled, repeats = step.solved, jnp.bool(False)
     accurate = finite & settled & (fixed | (error <= 1) | (taken <= 2 * stretch.resolution))
-    encounter = _encounter(stretch, step, piece, rtol * taken if callable(problem.equation.tau) else 0.0)
+    encounter = _encounter(
+        problem, stretch, step, piece, rtol * taken if callable(problem.equation.tau) else 0.0
+    )
     advances = accurate & (encounter.shorter >= taken)
 
     allowed = jnp.where(
@@ -116,7 +127,9 @@ def judge(
     if patience is not None:
         longest = (end - earliest).max()
         slow = (problem.end - end > patience * h) | (longest > len(state.past.ring.span) * h / 2)
-        stiffness = lax.cond(slow, lambda: _stiffness(stiffness, step, scale), lambda: stiffness)
+        stiffness = lax.cond(
+            slow & ~repeats, lambda: _stiffness(stiffness, step, scale, settled), lambda: stiffness
+        )
     pace = Pace(
         h=h,
         allowed=jnp.where(repeats, pace.allowed, allowed),
@@ -151,10 +164,11 @@ def _noise(state: State, step: Step, scale: Array, taken: Array) -> Float[Array,
     return jnp.where(futile.any() & (state.peak[0] == 0) & (change == 0), jnp.inf, noise)
 
 
-def _stiffness(evidence: Array, step: Step, scale: Array) -> Int[Array, ""]:
+def _stiffness(evidence: Array, step: Step, scale: Array, settled: Array) -> Int[Array, ""]:
+    """A step that does not settle shows stiffness behind a short delay."""
     assert step.response is not None
     cause, effect = ((jnp.abs(y[0]) / scale[0]).max() for y in step.response)
-    return jnp.where(effect > STIFF_STEP * cause, evidence + 4, jnp.maximum(evidence - 1, 0))
+    return jnp.where((effect > STIFF_STEP * cause) | ~settled, evidence + 4, jnp.maximum(evidence - 1, 0))
 
 
 def _allowed_step(power: int, planned: Array, taken: Array, error: Array) -> Array:
@@ -174,13 +188,17 @@ def _extremes(problem: Problem, read: Reading) -> tuple[Array, Array]:
     return read.time[0], read.time[-1]
 
 
-def _encounter(stretch: Stretch, step: Step, piece: Pieces, slack: Array | float) -> Encounter:
+def _encounter(
+    problem: Problem, stretch: Stretch, step: Step, piece: Pieces, slack: Array | float
+) -> Encounter:
     """A lookup meets its mark if it does so within the time `slack` of the end of the step."""
     equation, (t, end) = stretch.equation, piece.span
     last, rates = stretch.lookups_and_rates(end, step.x, step.slope)
     rates = jnp.where(jnp.isfinite(rates), rates, 0)
     tolerance = stretch.resolution + rounding(last) + rounding(end) + jnp.abs(rates) * slack
     forward = jnp.where(rates == 0, last >= stretch.ahead, rates > 0)
+    if callable(equation.tau):
+        forward = jnp.where(_thrown(problem, stretch, last, rates), last > stretch.ahead, forward)
     beyond = jnp.where(forward, last - stretch.ahead, stretch.behind - last)
     meets = beyond >= jnp.where(rates == 0, tolerance, -tolerance)
     if not (callable(equation.tau) or equation.signals):

@@ -80,7 +80,8 @@ def watch(
     progress = last.t - t > 1e-3 * problem.instant + 1e3 * stretch.resolution
     # Nor does a switch that heads straight back, or a condition that gets no further than its overshoot.
     clear = (offsets == 0) | (jnp.abs(first.rate[count:]) * (last.t - t) > 16 * jnp.abs(offsets))
-    leaves = jnp.concatenate([first.rate[:count] > 0, clear]) | before.chatters
+    away = (first.rate > 0) | (first.slack > problem.instant * jnp.abs(first.rate))
+    leaves = jnp.concatenate([away[:count], clear]) | before.chatters
     conditions, settled = values[count:], last.t > t
     after = Switching(
         modes=jnp.where(flips[:count], modes, before.modes),

@@ -40,15 +40,15 @@ def test_hold_is_set_only_where_the_total_input_is_held_between_outputs():
     assert_allclose(closed.us, 5 - 2 * (closed.xs - 20) + STEPS.values[:, None], rtol=1e-11)
 
 
-def test_logs_of_other_lengths_share_the_compiled_steps():
+def test_logs_of_other_lengths_share_the_compiled_steps(compiled):
     def error(samples):
         ts = np.linspace(0, 0.5, samples)
         return np.abs(jd.simulate(PLANT, ts, 20, u=5 + ts).xs[:, 0] - (19 + ts + np.exp(-ts))).max()
 
     assert error(20) < 1e-11
-    programs = _march._cache_size()
+    compiled.clear()
     assert error(33) < 1e-11
-    assert _march._cache_size() == programs
+    assert "jit(_march)" not in compiled
 
 
 def test_a_call_with_constant_arguments_works_under_jit():

@@ -41,11 +41,19 @@ def test_a_pulse_in_an_input_is_found_however_it_is_written(pulse):
     assert_allclose([np.abs(times - edge).min() for edge in (5, 5.001)], 0, atol=1e-11)
 
 
-def test_every_dose_is_given():
-    sol = jd.solve(lambda t, c, z, _: 1200 * (t % 24 < 1 / 12) - 0.1 * c, 0, [0, 240], 1)
-    assert sol.xs[-1, 0] == pytest.approx(
-        12000 * np.expm1(1 / 120) * np.exp(-2.4 * np.arange(1, 11)).sum(), rel=1e-7
-    )
+@pytest.mark.parametrize("start", [0, -240, 24e6])
+def test_every_dose_is_given(start):
+    sol = jd.solve(lambda t, c, z, _: 1200 * (t % 24 < 1 / 12) - 0.1 * c, 0, [start, start + 240], 1)
+    exact = 12000 * np.expm1(1 / 120) * np.exp(-2.4 * np.arange(1, 11)).sum()
+    assert sol.xs[-1, 0] == pytest.approx(exact, rel=1e-5 if start > 0 else 1e-7)
+
+
+@pytest.mark.parametrize(
+    ("lag", "exact"), [(0, 0.9**30), (0.1, np.linalg.matrix_power([[1, -0.1], [1, 0]], 30)[0].sum())]
+)
+def test_a_sawtooth_delay_is_a_sample_and_hold(lag, exact):
+    x = jd.solve(decay, 1, [0, 3], lambda t, x, _: t % 0.1 + lag, 1.0).xs[-1, 0]
+    assert x == pytest.approx(exact, abs=1e-10)
 
 
 def test_a_fast_square_wave_is_not_aliased():

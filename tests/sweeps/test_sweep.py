@@ -47,24 +47,14 @@ def test_no_bit_depends_on_the_batch_size(batch_size):
     assert eqx.tree_equal(jd.sweep(noisy, axes, batch_size=batch_size).values, jd.sweep(noisy, axes).values)
 
 
-def test_one_compilation_serves_each_static_value_and_every_later_call():
-    traced, compiled = [], []
-
+def test_one_compilation_serves_each_static_value_and_every_later_call(compiled):
     def power(x, order, data):
-        traced.append(order)
         return data["offset"] + x ** jnp.arange(order)
 
-    def count(event, *_, **__):
-        compiled.extend([event] * event.endswith("backend_compile_duration"))
-
-    jax.monitoring.register_event_duration_secs_listener(count)
-    try:
-        for offset in (0.0, 10.0):
-            axes = {"order": np.array([2, 3]), "x": offset + np.arange(40.0)}
-            result = jd.sweep(power, axes, static="order", shared={"data": {"offset": np.array(offset)}})
-    finally:
-        jax.monitoring.unregister_event_duration_listener(count)
-    assert traced == [2, 3] and len(compiled) == 2
+    for offset in (0.0, 10.0):
+        axes = {"order": np.array([2, 3]), "x": offset + np.arange(40.0)}
+        result = jd.sweep(power, axes, static="order", shared={"data": {"offset": np.array(offset)}})
+    assert len(compiled) == 2
     # The shorter output is padded, which is no failure.
     np.testing.assert_array_equal(result.values[:, 0], [[11, 20, np.nan], [11, 20, 110]])
     assert result.ok.all()
@@ -113,7 +103,7 @@ on_cpu = pytest.mark.skipif(jax.default_backend() != "cpu", reason="an accelerat
 @on_cpu
 def test_the_block_shrinks_to_the_memory_that_the_compiled_program_needs(monkeypatch):
     monkeypatch.setattr(blocks, "HOST_BYTES", 40_000)
-    traced, _ = program.trace(lambda x: jnp.sort(jnp.sin(x * jnp.arange(1000)))[7], {}, {"x": np.ones(1)})
+    traced = program.Program(lambda x: jnp.sort(jnp.sin(x * jnp.arange(1000)))[7], {}, {"x": np.ones(1)})
     block, calls, compiled = traced.plan(100_000, None)
     assert block > 1 and calls * compiled.memory_analysis().temp_size_in_bytes <= 40_000
 

@@ -13,7 +13,7 @@ from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 
 from . import checks
 from .compiled.buffers import padded
-from .compiled.programs import SIGNAL
+from .compiled.programs import SIGNAL, is_key
 from .results import JaxdelayError, is_traced
 
 
@@ -124,11 +124,9 @@ def _sines(amplitudes: Array, frequencies: Array, t: Array) -> Array:
 
 
 def as_key(key: PRNGKeyArray | int) -> PRNGKeyArray:
-    """A JAX random key from one or from a seed."""
-    seed = np.ndim(key) == 0 and not jax.dtypes.issubdtype(
-        getattr(key, "dtype", np.int64), jax.dtypes.prng_key
-    )
-    return jax.random.key(key) if seed else jnp.asarray(key)
+    """A JAX random key from one, from its bits or from a seed."""
+    seed = np.ndim(key) == 0 and not is_key(key)
+    return jax.random.key(key) if seed else key if is_key(key) else jax.random.wrap_key_data(key)
 
 
 def multisine(

@@ -1,19 +1,25 @@
 """Delay equations with noise, by the Euler-Maruyama method.
 
 A path has no derivative, so there is no error to control and no breakpoint to meet. The steps lie on an even
-grid, where a delay is an offset and the solve is one scan, which JAX differentiates and batches as it is.
+grid, where a delay is an offset and the solve is one scan, which JAX differentiates as it is.
 """
 
+import functools
 import math
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Float, PRNGKeyArray
+from jax.custom_batching import custom_vmap
+from jax.custom_derivatives import SymbolicZero
+from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from ..compiled.buffers import gather
+from ..compiled.primitive import split
 from ..compiled.staging import visible
 from ..compiled.traced import bounded_jit
 from ..results import JaxdelayError, Result, is_traced
@@ -37,6 +43,8 @@ def solve_with_noise(
         raise JaxdelayError("Noise needs a key, which makes it reproducible. Pass key=jax.random.key(0).")
     if dt is None:
         raise JaxdelayError("Noise needs a fixed step. Pass dt, well below the equation's fastest time.")
+    if (key := as_key(key)).ndim:
+        raise JaxdelayError(f"key must be one key, but has shape {key.shape}. For an ensemble use jax.vmap.")
     span, step = visible(ts[-1] - ts[0]), visible(dt)
     tau = None if callable(functions.tau) else visible(functions.tau)
     if span is None or step is None:
@@ -55,42 +63,106 @@ def solve_with_noise(
     while True:
         ring = power_of_two(ring + 3)
         require_room(ring, functions.state.size, "steps", "Raise dt or shorten the delays")
-        solution = _solve(
-            functions, ts, dt, as_key(key), blocks=steps // BLOCK + 1, ring=ring, on_grid=on_grid
-        )
+        solution = _solve(functions, ts, dt, key, grid=Grid(steps // BLOCK + 1, ring, on_grid))
         if is_traced(code := solution.result.code) or int(code) != SolveStatus.WINDOW_OVERFLOW:
             return solution
         ring *= 4
 
 
+class Grid(NamedTuple):
+    """The blocks of steps, the steps of the past that are kept, and whether the delays are whole steps."""
+
+    blocks: int
+    ring: int
+    whole: bool
+
+
 @bounded_jit
-def _solve(
-    functions: Functions, ts: Array, dt: Array, key: PRNGKeyArray, *, blocks: int, ring: int, on_grid: bool
-) -> Solution:
-    f, history, tau, sources, diffusion = (
-        functions.f, functions.history, functions.tau, functions.sources, functions.diffusion,
-    )  # fmt: skip
+def _solve(functions: Functions, ts: Array, dt: Array, key: PRNGKeyArray, *, grid: Grid) -> Solution:
+    xs, reach = _path(grid)(functions, ts, dt, key)
+    total, sources = _steps(ts, dt), functions.sources
+    invalid = ~((dt > 0) & (ts[1:] >= ts[:-1]).all())
+    if sources is not None:
+        invalid |= ((sources < 0) | (sources >= xs.shape[1])).any()
+    result = Result.first(
+        (invalid, SolveStatus.INVALID_INPUT),
+        (reach[0] < 0, SolveStatus.NEGATIVE_DELAY),
+        (reach[1] > (grid.ring - 2) * dt, SolveStatus.WINDOW_OVERFLOW),
+        (total >= grid.blocks * BLOCK, SolveStatus.MAX_STEPS),
+        (~(jnp.isfinite(xs).all() & jnp.isfinite(reach).all()), SolveStatus.NON_FINITE),
+    )
+    xs = jnp.where((result.ok | (result.code == SolveStatus.NON_FINITE)) & jnp.isfinite(xs), xs, jnp.nan)
+    zero = jnp.zeros_like(total)
+    stats = Counts(total, total, zero, zero)._asdict() | {"num_events": zero, "stiff": zero}
+    return Solution(ts, xs, ts[:0], xs[:0], jnp.zeros(0, jnp.int32), stats, result, None, None, None)
+
+
+def _path(grid: Grid) -> Callable[..., tuple[Array, Array]]:
+    """One path. A batch of keys runs with its members innermost, where a delay reads them all in one go."""
+    march = functools.partial(_march, grid)
+    single = custom_vmap(lambda *arguments: march(*arguments))
+
+    @single.def_vmap
+    def together(size: int, batched: list, functions: Functions, ts: Array, dt: Array, key: Array) -> Any:
+        if callable(functions.tau) or any(jax.tree.leaves(batched[:3])):
+            axes = jax.tree.map(lambda moves: 0 if moves else None, tuple(batched))
+            return jax.vmap(march, axes)(functions, ts, dt, key), (True, True)
+        xs, reach = march(functions, ts, dt, key)
+        return (jnp.moveaxis(xs, -1, 0), reach), (True, False)
+
+    # JAX cannot reverse a custom batch, so a derivative takes the plain way.
+    path = jax.custom_jvp(lambda *arguments: single(*arguments))
+    path.defjvp(functools.partial(_derivative, march), symbolic_zeros=True)
+    return path
+
+
+def _derivative(function: Callable[..., Any], primals: tuple, tangents: tuple) -> Any:
+    """Only what moves is differentiated, so that a fixed delay or step costs nothing."""
+    tangents = jax.tree.map(lambda d: None if isinstance(d, SymbolicZero) else d, tangents)
+    varied, fixed = split(primals, tangents)
+    return jax.jvp(lambda varied: function(*eqx.combine(varied, fixed)), [varied], [tangents])
+
+
+def _steps(ts: Array, dt: Array) -> Int[Array, ""]:
+    return jnp.ceil(lax.stop_gradient((ts[-1] - ts[0]) / dt) - _ROUNDING).astype(jnp.int32)
+
+
+def _march(
+    grid: Grid, functions: Functions, ts: Array, dt: Array, key: PRNGKeyArray
+) -> tuple[Float[Array, "outputs n *members"], Float[Array, " 2"]]:
+    """The outputs, and the shortest and the longest delay. A vector of keys gives states a last axis."""
+    f, history, tau, diffusion = functions.f, functions.history, functions.tau, functions.diffusion
     assert diffusion is not None
-    t0, x0, noise = ts[0], functions.start(ts[0]), diffusion.shapes
+    t0, x0, total, ring = ts[0], functions.start(ts[0]), _steps(ts, dt), grid.ring
     places = (ts - t0) / dt
     before = jnp.floor(lax.stop_gradient(places)).astype(jnp.int32)
-    total = jnp.ceil(lax.stop_gradient(places[-1]) - _ROUNDING).astype(jnp.int32)
     # Only the steps on either side of an output are kept. Each goes to the first row that is not before it.
     wanted = jnp.sort(jnp.concatenate([before, before + 1]))
 
-    def lagged(past: Array, k: Array, delays: Array) -> Array:
+    def each(function: Callable[..., Array]) -> Callable[..., Array]:
+        return jax.vmap(function, -1, -1) if key.ndim else function
+
+    def for_all(array: Array) -> Array:
+        return each(lambda _: array)(np.zeros(key.shape))
+
+    def between(early: Array, late: Array, share: Array) -> Array:
+        return early + share.astype(x0.dtype).reshape(-1, *[1] * (early.ndim - 1)) * (late - early)
+
+    def lagged(past: Array, k: Array, offsets: Array) -> Array:
         def read(back: Array) -> Array:
             rows = (k - back.astype(jnp.int32)) & (ring - 1)
-            return (
-                gather(past, rows)
-                if sources is None
-                else gather(past.ravel(), rows * len(x0) + sources)[:, None]
-            )
+            if functions.sources is None:
+                return gather(past, rows)
+            return gather(past.reshape(-1, *key.shape), rows * len(x0) + functions.sources)[:, None]
 
-        if on_grid:
-            return read(jnp.round(delays / dt))
-        back = jnp.floor(lax.stop_gradient(delays / dt))
-        return (near := read(back)) + (delays / dt - back).astype(x0.dtype)[:, None] * (read(back + 1) - near)
+        if grid.whole:
+            return read(jnp.round(offsets))
+        back = jnp.floor(lax.stop_gradient(offsets))
+        return between(read(back), read(back + 1), offsets - back)
+
+    def change(t: Array, x: Array, lagged: Array, increment: Array) -> Array:
+        g = diffusion(t, x, given := as_given(f, lagged, False))
+        return dt.astype(x.dtype) * f(t, x, given)[0] + (g * increment if g.ndim == 1 else g @ increment)
 
     def step(carry: tuple[Array, ...], item: tuple[Array, Array, Array]) -> tuple[tuple[Array, ...], None]:
         (x, past, kept, reach), (k, row, increment) = carry, item
@@ -98,56 +170,33 @@ def _solve(
         past = lax.dynamic_update_index_in_dim(past, x, k & (ring - 1), 0)
         kept = lax.dynamic_update_index_in_dim(kept, x, row, 0)
         delays = tau(t, x) if callable(tau) else tau
-        point = t, x, as_given(f, lagged(past, k, delays), False)
-        g = diffusion(*point)
-        change = dt.astype(x.dtype) * f(*point)[0] + (g * increment if g.ndim == 1 else g @ increment)
+        later = x + each(functools.partial(change, t))(x, lagged(past, k, delays / dt), increment)
         reach = _extremes(reach, delays) if callable(tau) else reach
-        return (jnp.where(k < total, x + change, x), past, kept, reach), None
+        return (jnp.where(k < total, later, x), past, kept, reach), None
 
     @jax.checkpoint
     def block(carry: tuple[Array, ...], number: Array) -> tuple[tuple[Array, ...], None]:
+        def normal(key: Array) -> Array:
+            return jax.random.normal(
+                jax.random.fold_in(key, number), (BLOCK, diffusion.shapes.shape[-1]), x0.dtype
+            )
+
         ks = number * BLOCK + jnp.arange(BLOCK, dtype=jnp.int32)
-        normal = jax.random.normal(jax.random.fold_in(key, number), (BLOCK, noise.shape[-1]), x0.dtype)
-        return lax.scan(
-            step, carry, (ks, jnp.searchsorted(wanted, ks), jnp.sqrt(dt).astype(x0.dtype) * normal)
-        )[0], None
+        increments = jnp.sqrt(dt).astype(x0.dtype) * each(normal)(key)
+        return lax.scan(step, carry, (ks, jnp.searchsorted(wanted, ks), increments))[0], None
 
     delays = tau(t0, x0) if callable(tau) else tau
     # The history need not be defined before the longest delay.
     times = t0 - jnp.minimum(dt * jnp.arange(ring, 0, -1), jnp.inf if callable(tau) else delays.max())
     past = jax.vmap(history)(times) if callable(history) else jnp.tile(history, (ring, 1))
-    start = (
-        x0,
-        past,
-        jnp.zeros((len(wanted) + 1, len(x0)), x0.dtype),
-        _extremes(jnp.zeros(2, t0.dtype), delays),
-    )
-    (last, _, kept, reach), _ = lax.scan(block, start, jnp.arange(blocks, dtype=jnp.int32))
-
-    early, late = (
-        jnp.where((k >= total)[:, None], last, kept[jnp.searchsorted(wanted, k)])
-        for k in (before, before + 1)
-    )
-    xs = early + (places - before).astype(x0.dtype)[:, None] * (late - early)
-    invalid = ~((dt > 0) & (ts[1:] >= ts[:-1]).all())
-    result = Result.first(
-        (
-            invalid if sources is None else invalid | ((sources < 0) | (sources >= len(x0))).any(),
-            SolveStatus.INVALID_INPUT,
-        ),
-        (reach[0] < 0, SolveStatus.NEGATIVE_DELAY),
-        (reach[1] > (ring - 2) * dt, SolveStatus.WINDOW_OVERFLOW),
-        (total > blocks * BLOCK, SolveStatus.MAX_STEPS),
-        (~(jnp.isfinite(xs).all() & jnp.isfinite(reach).all()), SolveStatus.NON_FINITE),
-    )
-    xs = jnp.where((result.ok | (result.code == SolveStatus.NON_FINITE)) & jnp.isfinite(xs), xs, jnp.nan)
-    zero = jnp.zeros_like(total)
-    stats = Counts(total, total, zero, zero)._asdict() | {"num_events": zero, "stiff": zero}
-    return Solution(ts, xs, ts[:0], xs[:0], before[:0], stats, result, None, None, None)
+    states = x0, past, jnp.zeros((len(wanted) + 1, len(x0)), x0.dtype)
+    start = *map(for_all, states), _extremes(jnp.zeros(2, t0.dtype), delays)
+    (_, _, kept, reach), _ = lax.scan(block, start, jnp.arange(grid.blocks, dtype=jnp.int32))
+    early, late = (kept[jnp.searchsorted(wanted, k)] for k in (before, before + 1))
+    return between(early, late, places - before), reach
 
 
 def _extremes(reach: Float[Array, " 2"], delays: Float[Array, " delays"]) -> Float[Array, " 2"]:
     """The shortest and the longest delay so far."""
-    return lax.stop_gradient(
-        jnp.stack([jnp.minimum(reach[0], delays.min()), jnp.maximum(reach[1], delays.max())])
-    )
+    delays = lax.stop_gradient(delays)
+    return jnp.stack([jnp.minimum(reach[0], delays.min()), jnp.maximum(reach[1], delays.max())])

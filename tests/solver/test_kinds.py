@@ -65,6 +65,20 @@ def test_the_stationary_variance_of_a_noisy_delay_equation_and_its_gradient():
     assert_allclose(gradient, jax.grad(exact)(p), rtol=0.15)
 
 
+def test_a_member_of_an_ensemble_is_the_path_of_its_key_and_has_its_gradient():
+    tau = np.array([[0.1, 0.37], [0.52, 0.2]])
+
+    def path(key, gain=1.0):
+        noise = {"diffusion": lambda t, x, z, _: x / 4, "key": key, "dt": 0.05}
+        return jd.solve(lambda t, x, z, gain: -gain * z.sum(1), [1, 2], [0, 0.33, 3], tau, gain, **noise).xs
+
+    keys = jax.random.split(jax.random.key(0), 3)
+    assert_allclose(jax.vmap(path)(keys), [path(key) for key in keys], rtol=1e-12)
+    assert_allclose(jax.vmap(path, (None, 0))(keys[0], jnp.ones(2))[1], path(keys[0]), rtol=1e-12)
+    slope = jax.grad(lambda gain: path(keys[0], gain).sum())(1.0)
+    assert_allclose(slope, (path(keys[0], 1 + 1e-6) - path(keys[0], 1 - 1e-6)).sum() / 2e-6, rtol=1e-7)
+
+
 def test_the_strong_order_is_a_half_and_the_weak_order_one():
     """Geometric Brownian motion, beside its Wiener process."""
 

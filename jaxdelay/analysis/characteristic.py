@@ -8,84 +8,136 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Complex, Float
 
+from .. import checks
 from ..linear.basis import Kernel, gauss, legendre
 from ..linear.controller import Controller
 from ..linear.plant import DelaySystem
 
 Scalar = Complex[Array, ""]
 Matrix = Complex[Array, "size size"]
+# Concrete points are worked on by NumPy, which has nothing to compile.
+Points = Complex[Any, "*points"]
+Matrices = Complex[Any, "*points rows columns"]
 
 
-def lag(s: Scalar, tau: Float[Array, "*delays"]) -> Complex[Array, "*delays"]:
+def lag(s: Points, tau: Float[Array, " delays"]) -> Complex[Array, "*points delays"]:
     """exp(-s tau), kept finite far to the left so that a zero coefficient still cancels it."""
-    exponent = -s * tau
-    return jnp.exp(jnp.where(exponent.real > 200, 200, exponent))
+    xp = checks.namespace(s, tau)
+    exponent = -xp.asarray(s)[..., None] * tau
+    return xp.exp(xp.where(exponent.real > 200, 200, exponent))
 
 
-def laplace(kernel: Kernel, s: Scalar) -> Complex[Array, "rows columns"]:
+def laplace(kernel: Kernel, s: Points) -> Matrices:
     """∫ kernel(θ) exp(sθ) dθ, for any s."""
-    basis, size = kernel.basis, kernel.basis.size
+    xp, basis, size = checks.namespace(kernel, s), kernel.basis, kernel.basis.size
     if not size:
-        return jnp.zeros(kernel.weights.shape[1:], complex)
+        return np.zeros(np.shape(s) + kernel.weights.shape[1:], complex)
     ends, widths = basis.ends, basis.widths
     nodes, weights = gauss(2 * size + 32)
-    by_gauss = lag(s, ends[:, None] - widths[:, None] * nodes) @ (weights[:, None] * legendre(nodes, size))
+    waves = lag(s, (ends[:, None] - widths[:, None] * nodes).reshape(-1)).reshape(-1, len(nodes))
+    by_gauss = (waves @ (weights[:, None] * legendre(nodes, size))).reshape(*np.shape(s), len(ends), size)
     # Where exp(sθ) is too fast for the nodes, the recurrence of the spherical Bessel functions is stable.
-    z = s * widths / 2
+    z = xp.asarray(s)[..., None] * widths / 2
     fast = (abs(z) > 2 * size + 8) & (size**2 * abs(z.real) < 8 * abs(z) ** 2)
-    z = jnp.where(fast, z, 1j * (2 * size + 8))
+    z = xp.where(fast, z, 1j * (2 * size + 8))
     recent, old = lag(s, basis.starts), lag(s, ends)
 
     def step(pair: Any, degree: Any) -> Any:
         before, now = pair
         return (now, before - (2 * degree + 1) / z * now), now
 
-    _, bessel = jax.lax.scan(step, ((recent + old) / (2 * z), (recent - old) / (2 * z)), np.arange(size))
-    moments = jnp.where(fast[:, None], bessel.T * np.sqrt(2 * np.arange(size) + 1), by_gauss)
-    return jnp.tensordot((moments * widths[:, None] ** 0.5).reshape(-1), kernel.weights, 1)
+    _, bessel = scan(step, ((recent + old) / (2 * z), (recent - old) / (2 * z)), np.arange(size))
+    moments = xp.where(
+        fast[..., None], xp.moveaxis(bessel, 0, -1) * np.sqrt(2 * np.arange(size) + 1), by_gauss
+    )
+    return xp.tensordot((moments * widths[:, None] ** 0.5).reshape(*np.shape(s), -1), kernel.weights, 1)
 
 
-def blocks(plant: DelaySystem, law: Controller, s: Scalar) -> tuple[Array, Array, Array]:
+def scan[Carry](
+    step: Callable[[Carry, Any], tuple[Carry, Any]], carry: Carry, items: np.ndarray
+) -> tuple[Carry, Any]:
+    """`lax.scan`, or the same loop on the host if nothing that is carried is traced."""
+    if checks.namespace(carry) is jnp:
+        return jax.lax.scan(step, carry, items)
+    outputs = []
+    for item in items:
+        carry, output = step(carry, item)
+        outputs.append(output)
+    return carry, np.array(outputs)
+
+
+def blocks(plant: DelaySystem, law: Controller, s: Points) -> tuple[Matrices, Matrices, Matrices]:
     """(A, B, K) at the frequency s, for the state [x; integrators]: x' = A x + B u and u = -K x - Ku u."""
-    lags, extra = lag(s, plant.tau)[:, None, None], len(law.integral)
-    spread = 0.0 if plant.distributed is None else laplace(plant.distributed, s)
-    A = jnp.vstack([plant.A + (lags * plant.Ad).sum(0) + spread, np.eye(plant.n)[list(law.integral)]])
-    B = jnp.pad(plant.B + (lags * plant.Bd).sum(0), ((0, extra), (0, 0)))
-    return jnp.pad(A, ((0, 0), (0, extra))), B, jnp.hstack([law.K0 + laplace(law.K1, s), law.Ki])
+    xp, lags = checks.namespace(plant, law, s), lag(s, plant.tau)
+
+    def delayed(matrices: Array) -> Matrices:
+        return product(lags[..., None, :], matrices.reshape(len(matrices), -1)).reshape(
+            np.shape(s) + matrices.shape[1:]
+        )
+
+    A, B, K = plant.A + delayed(plant.Ad), plant.B + delayed(plant.Bd), law.K0 + laplace(law.K1, s)
+    A = A if plant.distributed is None else A + laplace(plant.distributed, s)
+    if not (extra := len(law.integral)):
+        return A, B, K
+
+    def padded(matrices: Matrices, rows: int, columns: int) -> Matrices:
+        return xp.pad(matrices, [(0, 0)] * np.ndim(s) + [(0, rows), (0, columns)])
+
+    own = np.eye(extra, plant.n + extra, plant.n)
+    integrate = own.T @ np.eye(plant.n + extra)[list(law.integral)]
+    return padded(A, extra, extra) + integrate, padded(B, extra, 0), padded(K, 0, extra) + law.Ki @ own
 
 
-def bordered(plant: DelaySystem, law: Controller, s: Scalar) -> Matrix:
+def shifted(s: Points, A: Matrices) -> Matrices:
+    """s I - A."""
+    return checks.namespace(s).asarray(s)[..., None, None] * np.eye(A.shape[-1]) - A
+
+
+def bordered(plant: DelaySystem, law: Controller, s: Points) -> Matrices:
     """The loop's equations at the frequency s, over [x; integrators; u]."""
     A, B, K = blocks(plant, law, s)
-    return jnp.block([[s * jnp.eye(len(A)) - A, -B], [K, jnp.eye(plant.m) + laplace(law.Ku, s)]])
+    rows = [[shifted(s, A), -B], [K, np.eye(plant.m) + laplace(law.Ku, s)]]
+    return checks.namespace(rows).block(rows)
 
 
-def characteristic(plant: DelaySystem, law: Controller, s: Scalar) -> Matrix:
+def characteristic(plant: DelaySystem, law: Controller, s: Points) -> Matrices:
     """Δ(s), whose determinant is an entire function with the loop's characteristic roots as its zeros."""
     if law.Ku.basis.size:
         # Solving for u would bring in the controller's own poles.
         return bordered(plant, law, s)
     A, B, K = blocks(plant, law, s)
-    return s * np.eye(len(A)) - A + product(B, K)
+    return shifted(s, A) + product(B, K)
 
 
-def product(left: Array, right: Array) -> Array:
+def product(left: Matrices, right: Matrices) -> Matrices:
     """left @ right. Batches of tiny products run far faster as elementwise work than as library calls."""
-    return (left[:, :, None] * right).sum(1) if len(right) <= 4 else left @ right
+    if not 0 < right.shape[-2] <= 4:
+        return left @ right
+    if checks.namespace(left, right) is jnp:
+        return (left[..., None] * right[..., None, :, :]).sum(-2)
+    return sum(left[..., k, None] * right[..., k, None, :] for k in range(right.shape[-2]))
 
 
-def invert(matrix: Matrix) -> Matrix:
+def determinant(matrix: Matrices) -> Points:
+    if matrix.shape[-1] == 2:
+        return matrix[..., 0, 0] * matrix[..., 1, 1] - matrix[..., 0, 1] * matrix[..., 1, 0]
+    return matrix[..., 0, 0] if matrix.shape[-1] == 1 else checks.namespace(matrix).linalg.det(matrix)
+
+
+def invert(matrix: Matrices) -> Matrices:
     """The inverse, in closed form where a library call would cost many times the arithmetic."""
-    if len(matrix) == 1:
+    if matrix.shape[-1] == 1:
         return 1 / matrix
-    if len(matrix) == 2:
-        (a, b), (c, d) = matrix
-        return jnp.array([[d, -b], [-c, a]]) * (1 / (a * d - b * c))
-    return jnp.linalg.inv(matrix)
+    if matrix.shape[-1] == 2:
+        adjugate = matrix[..., ::-1, ::-1].mT * np.array([[1, -1], [-1, 1]])
+        return adjugate * (1 / determinant(matrix))[..., None, None]
+    return checks.namespace(matrix).linalg.inv(matrix)
 
 
-def solve(matrix: Matrix, right: Array) -> Array:
-    return product(invert(matrix), right) if len(matrix) <= 2 else jnp.linalg.solve(matrix, right)
+def solve(matrix: Matrices, right: Matrices) -> Matrices:
+    if matrix.shape[-1] <= 2:
+        return product(invert(matrix), right)
+    return checks.namespace(matrix, right).linalg.solve(matrix, right)
 
 
 def derivative(function: Callable[[Any], Any], at: Any) -> tuple[Any, Any]:
@@ -106,15 +158,19 @@ class Slopes(NamedTuple):
         (value, slope), (_, bend) = derivative(lambda s: derivative(matrix, s), s)
         inverse = invert(value)
         ratio = product(inverse, slope)
-        return cls(value, slope, inverse, jnp.trace(ratio), (inverse.T * bend - ratio.T * ratio).sum())
+        first, squares = jnp.trace(ratio), ratio.T * ratio
+        second = (inverse.T * bend - squares).sum()
+        # Near a root of high multiplicity that sum cancels. A simple root's value then stands in for it.
+        lost = abs(squares).sum() > 1e13 * abs(second)
+        return cls(value, slope, inverse, first, jnp.where(lost, -(first**2), second))
 
 
-def log_slopes(plant: DelaySystem, law: Controller, s: Scalar) -> tuple[Scalar, Scalar, Bool[Array, ""]]:
-    """The first two derivatives of log det Δ at s, and whether det Δ is zero to rounding there."""
+def log_slopes(plant: DelaySystem, law: Controller, s: Scalar) -> tuple[Scalar, Scalar, Float[Array, ""]]:
+    """The first two derivatives of log det Δ at s, and the share of det Δ that may be rounding error there."""
     value, slope, inverse, first, second = Slopes.of(lambda s: characteristic(plant, law, s), s)
     terms = abs(s * slope) + jnp.pad(abs(s) * np.eye(plant.n) + abs(plant.A), (0, len(value) - plant.n))
-    singular = ~((abs(inverse.T) * (terms + abs(value))).sum() < 3e14) & jnp.isfinite(value).all()
-    return first, second, singular
+    noise = jnp.nan_to_num((abs(inverse.T) * (terms + abs(value))).sum() / 3e14, nan=np.inf)
+    return first, second, jnp.where(jnp.isfinite(value).all(), noise, 0)
 
 
 def polish(
@@ -127,7 +183,8 @@ def polish(
 
     def step(carry: Any) -> Any:
         count, s, _ = carry
-        first, second, singular = log_slopes(plant, law, s)
+        first, second, noise = log_slopes(plant, law, s)
+        singular = noise >= 1
         move = jnp.where(singular, 0, first / second)
         # A root at the origin is tried exactly, since the sign of a tiny one would decide stability.
         moved = jnp.where(abs(s + move) < 1e-9 * abs(move), 0, s + move)

@@ -10,11 +10,13 @@ from .. import checks
 from ..linear.controller import Controller
 from ..linear.lifting import Lifting
 from ..linear.plant import DelaySystem, known
-from ..linear.resolution import given_lifting, largest_size
+from ..linear.resolution import given_lifting, largest_size, lifting_for
 from ..linear.wiring import state_feedback
 from ..results import Result, Status, is_traced
 from .characteristic import moving_root
-from .search import Found, search
+from .coordinates import with_fewest_histories
+from .counting import all_found
+from .search import search
 
 SIZES = np.array([4, 6, 10, 16, 24, 36, 54, 80, 120, 180, 270, 400, 512])
 _TRACED_SIZE = 24
@@ -76,7 +78,8 @@ def rightmost(
     if traced:
         found, needed = search(*fixed, lifting, count)
     else:
-        (found, needed), lifting = _grow(*fixed, lifting, count, basis_size or largest)
+        found, needed, size = _grow(*fixed, lifting, count, basis_size or largest)
+        lifting = lifting.resized(size)
     failed = ~(needed <= lifting.size)
     found = checks.namespace(found).where(failed, np.nan, found)
     if not traced:
@@ -88,15 +91,23 @@ def rightmost(
 
 def _grow(
     plant: DelaySystem, law: Controller, lifting: Lifting, count: int, most: int
-) -> tuple[Found, Lifting]:
-    """Search on the host, even inside a caller's `jit`, until the basis is large enough or of size `most`."""
+) -> tuple[Complex[np.ndarray, " count"], Float[np.ndarray, ""], int]:
+    """Search on the host, even inside a caller's `jit`, until the basis is large enough or of size `most`.
+
+    It returns the roots, the size that they need, and the size that was used.
+    """
+    if (fewer := with_fewest_histories(plant, law)) is not None and lifting.size:
+        (plant, law), lifting = fewer, lifting_for(*fewer, lifting.size, ())
     while True:
         with jax.core.eval_context():
-            found = Found(*map(np.asarray, search(plant, law, lifting, count)))
-        if not lifting.size < min(found.needed, most):
-            return found, lifting
+            found, needed = map(np.asarray, search(plant, law, lifting, count))
+        listed = found[np.isfinite(found)]
+        if needed <= lifting.size and not all_found(plant, law, listed, lifting, len(listed) < count):
+            needed = np.float64(1.5 * lifting.size)
+        if not lifting.size < min(needed, most):
+            return found, needed, lifting.size
         # An estimate from far too small a size is not to be trusted.
-        lifting = lifting.resized(min(_rung(min(found.needed, 2 * lifting.size)), most))
+        lifting = lifting.resized(min(_rung(min(needed, 2 * lifting.size)), most))
 
 
 def _first_size(plant: DelaySystem, law: Controller, unit: Lifting, count: int, traced: bool) -> int:

@@ -15,10 +15,11 @@ from ..linear.matrix_equations import one_at_a_time
 from ..linear.model import closed_loop
 from ..linear.plant import DelaySystem
 from ..results import is_traced
-from .characteristic import blocks, laplace, log_slopes, polish
+from .characteristic import Scalar, blocks, laplace, log_slopes, polish
 
 # Further left than this, in units of one over the longest lag, exp(-s tau) swamps double precision.
 DEPTH = 25.0
+_CIRCLE = np.exp(2j * np.pi * (np.arange(16) + 0.5) / 16)
 _traced_eigenvalues = one_at_a_time(jnp.linalg.eigvals)
 
 
@@ -88,13 +89,14 @@ def _undelayed(plant: DelaySystem, law: Controller) -> Float[Any, "k k"]:
 def _refine(plant: DelaySystem, law: Controller, starts: Starts, count: int, thorough: bool) -> Found:
     upper, reached = jax.vmap(polish, (None, None, 0, 0))(plant, law, starts.s, starts.wanted)
     upper = jnp.where(abs(upper.imag) <= 1e-12 * abs(upper), upper.real, upper)
-    multiplicity = jnp.ones(())
+    multiplicity, radius = jnp.ones(len(upper)), 1e-8 * abs(upper)
     if thorough:
         # A root at the origin must not pass as stable through rounding.
         upper = jnp.where(abs(upper) <= 1e-15 * abs(starts.poles).max(), 0, upper)
-        multiplicity = jax.vmap(_multiplicity, (None, None, 0))(plant, law, upper)
-    roots, repeated = _with_conjugates(upper, reached, starts.s.imag > 0, multiplicity)
-    failed = starts.wanted & (repeated | ~reached)
+        rate = jnp.where(starts.span > 0, 1 / starts.span, abs(starts.poles).max() + 1e-100)
+        upper, multiplicity, radius = _clusters(plant, law, rate, upper, reached)
+    roots, counted = _counted(starts.s, upper, reached, multiplicity, radius)
+    failed = starts.wanted & ~counted
     # Whatever lies behind a start that led nowhere cannot be vouched for.
     roots = jnp.where(roots.real >= jnp.where(failed, starts.s.real, -np.inf).max(), roots, -np.inf)
     roots = roots[jnp.argsort(-roots.real, stable=True)[:count]]
@@ -127,19 +129,65 @@ def _size_to_complete(
     return jnp.where(jnp.isfinite(roots[-1]), 0, size)
 
 
-def _multiplicity(plant: DelaySystem, law: Controller, root: Complex[Array, ""]) -> Float[Array, ""]:
-    first, second, singular = log_slopes(plant, law, root * (1 + 1e-7 * np.exp(1j)))
-    return jnp.where(singular, np.inf, jnp.round(abs(first**2 / second)))
+def _clusters(
+    plant: DelaySystem,
+    law: Controller,
+    rate: Float[Array, ""],
+    roots: Complex[Array, " k"],
+    reached: Bool[Array, " k"],
+) -> tuple[Complex[Array, " k"], Float[Array, " k"], Float[Array, " k"]]:
+    """The centre, the number and the radius of the roots that rounding cannot tell from each of `roots`.
+
+    Rounding blurs a root of multiplicity k by its k-th root. Just outside the blur, contour integrals of
+    (log det Δ)' give the number of roots and their mean to many digits. Without such a circle the number is 0.
+    """
+    slopes = jax.vmap(log_slopes, (None, None, 0))
+    scale = jnp.maximum(abs(roots), rate)
+    nearest = 1e-7 * jnp.where(roots == 0, 1e-7 * scale, abs(roots))
+    first, _, noise = slopes(plant, law, roots + nearest * _CIRCLE[0])
+    sharp = noise < 1e-3
+    simple = sharp & (abs(first * nearest * _CIRCLE[0] - 1) < 0.1)
+
+    def widen(carry: tuple[Array, ...]) -> tuple[Array, ...]:
+        pending, radius, number, shift = carry
+        radius = jnp.where(pending, 2.5 * radius, radius)
+        offsets = _CIRCLE[:, None] * radius
+        first, _, noise = jax.lax.map(lambda offset: slopes(plant, law, roots + offset), offsets)
+        inside, mean, square = ((first * offsets**power).mean(0) for power in (1, 2, 3))
+        whole, mean, noise = jnp.round(inside.real), mean / inside, noise.max(0)
+        # Roots that lie further apart than rounding explains are not one.
+        close = abs(square / inside - mean**2) < noise * radius**2 + (1e-4 * scale) ** 2
+        clear = pending & (noise < 0.1) & (abs(inside - whole) < 0.02) & (whole > 0) & close
+        number, shift = jnp.where(clear, whole, number), jnp.where(clear, mean, shift)
+        return pending & ~clear & (radius < scale), radius, number, shift
+
+    start = reached & ~simple, nearest / 2.5, 1.0 * simple, 0 * roots
+    _, radius, number, shift = jax.lax.while_loop(lambda carry: carry[0].any(), widen, start)
+    centres = jnp.where(sharp | (roots == 0), roots, roots + shift)
+    # A circle that holds a root's conjugate too is centred on the real axis. It must not hide the origin.
+    centres = jnp.where(~sharp & (abs(centres.imag) < radius / 4), centres.real, centres)
+    centres = jnp.where(abs(centres) < radius / 100, 0, centres)
+    return centres, number, radius / 2
 
 
-def _with_conjugates(
-    upper: Complex[Array, " k"], reached: Bool[Array, " k"], paired: Bool[Array, " k"], multiplicity: Any
+def _counted(
+    start: Complex[Array, " k"],
+    upper: Complex[Array, " k"],
+    reached: Bool[Array, " k"],
+    multiplicity: Float[Array, " k"],
+    radius: Float[Array, " k"],
 ) -> tuple[Complex[Array, " 2*k"], Bool[Array, " k"]]:
-    """Each root followed by its conjugate or -inf, and which were reached more often than they occur."""
-    roots = jnp.stack([upper.real + 1j * abs(upper.imag), upper.real - 1j * abs(upper.imag)], 1)
-    roots = jnp.where(jnp.stack([reached, reached & paired], 1), roots, -np.inf).reshape(-1)
-    copies = (abs(upper[:, None] - roots) <= 1e-8 * abs(upper[:, None])).sum(1)
-    return roots, copies > multiplicity
+    """Each root followed by its conjugate or -inf, and which starts they count for.
+
+    A root goes to as many starts as its multiplicity, the nearest first.
+    """
+    upper, paired = upper.real + 1j * abs(upper.imag), start.imag > 0
+    place = abs(start - upper).argsort().argsort()
+    rivals = reached & (place <= place[:, None])
+    same, mirrored = (abs(upper[:, None] - one) <= radius[:, None] for one in (upper, upper.conj()))
+    counted = reached & ((rivals & same).sum(1) + (rivals & mirrored & paired).sum(1) <= multiplicity)
+    roots = jnp.where(jnp.stack([counted, counted & paired], 1), jnp.stack([upper, upper.conj()], 1), -np.inf)
+    return roots.reshape(-1), counted
 
 
 def frequency_bound(plant: DelaySystem, law: Controller, edge: Any) -> Float[Array, ""]:

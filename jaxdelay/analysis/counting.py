@@ -1,0 +1,97 @@
+"""How many characteristic roots lie to the right of a line, by the argument principle. It runs on the host.
+
+The count uses the exact equation alone, so it is independent of the lifted model that proposes the roots.
+"""
+
+import numpy as np
+from jaxtyping import Complex, Float
+
+from ..linear.controller import Controller
+from ..linear.lifting import Lifting
+from ..linear.plant import DelaySystem
+from .characteristic import characteristic, determinant
+from .search import DEPTH
+
+_MOST_POINTS = 20_000
+_MOST_ENTRIES = 2**20
+# Where a root's own phase turns, in units of its distance from the line.
+_BESIDE = np.array([-16, -6, -2.4, -1, -0.3, 0.3, 1, 2.4, 6, 16])
+
+
+def all_found(
+    plant: DelaySystem, law: Controller, roots: Complex[np.ndarray, " found"], lifting: Lifting, short: bool
+) -> bool:
+    """False if the count contradicts `roots`. A `short` list claims to hold all that there are."""
+    if not (span := float(lifting.span)):
+        # Without delays the roots are a matrix's eigenvalues, which come counted.
+        return True
+    last = roots.real.min()
+    # The last root may tie with others that were not asked for, so the line passes on its right.
+    edges = [last + 0.02 * min(1 / span, abs(last) or np.inf) * step for step in (1, 8, 64)]
+    if short and (deeper := last - 1 / span) > -DEPTH / span:
+        edges.insert(0, deeper)
+    for edge in edges:
+        if (count := roots_beyond(plant, law, edge, roots, span, lifting.size / lifting.widest)) is not None:
+            return count == (roots.real > edge).sum()
+    return True
+
+
+def roots_beyond(
+    plant: DelaySystem,
+    law: Controller,
+    edge: float,
+    hints: Complex[np.ndarray, " hints"],
+    span: float,
+    band: float,
+) -> int | None:
+    """The number of roots with Re s > edge, or None if rounding hides the phase of det Δ on that line.
+
+    det Δ grows as sⁿ, so on the way up the line its phase gains a quarter turn for each of n, and loses half
+    a turn for each root on the right. Points are added until neighbours differ little. At first they follow
+    the delays' phases up to the frequency 2 `band`, and any roots that `hints` suggests.
+    """
+    order, distance = plant.n + len(law.integral), abs(hints.real - edge)
+    # From here on s outweighs all other terms together.
+    size = abs(characteristic(plant, law, edge + 1j * np.arange(3) / span)).sum((1, 2)).max()
+    low, high = min(distance.min(), 1 / span) / 4 + 1e-100, 100 * (size + band + abs(hints).max())
+    if not high < 1e100:
+        return None
+    omega = np.concatenate(
+        [
+            np.arange(0, 2 * band, 0.5 / span),
+            np.geomspace(low, high, int(2 * np.log(high / low))),
+            abs(hints.imag[:, None] + distance[:, None] * _BESIDE).reshape(-1),
+        ]
+    )
+    omega = np.unique(omega)
+
+    def logarithm(omega: Float[np.ndarray, " points"]) -> Complex[np.ndarray, " points"]:
+        """Of det Δ over a polynomial of its degree, whose roots all lie on the left."""
+        parts = np.array_split(edge + 1j * omega, 1 + len(omega) * (order + plant.m) ** 2 // _MOST_ENTRIES)
+        with np.errstate(all="ignore"):
+            values = np.concatenate([_log_determinant(characteristic(plant, law, s)) for s in parts])
+        return values - order * np.log(1j * omega + band)
+
+    values = logarithm(omega)
+    while len(omega) < _MOST_POINTS and np.isfinite(values).all():
+        steps = np.diff(values)
+        turns = (steps.imag + np.pi) % (2 * np.pi) - np.pi
+        # A double root between two points turns the phase fully, and shows only in their neighbours' sizes.
+        bent = abs(np.diff(steps.real / (widths := np.diff(omega)))) * np.minimum(widths[1:], widths[:-1]) > 1
+        (coarse,) = np.nonzero((abs(turns) > 1.2) | np.append(bent, False) | np.append(False, bent))
+        if not len(coarse):
+            count = -turns.sum() / np.pi
+            return round(count) if abs(count - round(count)) < 0.1 else None
+        if (widths[coarse] < 1e-12 * omega[coarse + 1]).any():
+            break
+        added = (omega[coarse, None] + widths[coarse, None] * np.arange(1, 4) / 4).reshape(-1)
+        places = coarse.repeat(3) + 1
+        omega, values = np.insert(omega, places, added), np.insert(values, places, logarithm(added))
+    return None
+
+
+def _log_determinant(matrices: Complex[np.ndarray, "points n n"]) -> Complex[np.ndarray, " points"]:
+    if matrices.shape[-1] <= 2:
+        return np.log(determinant(matrices))
+    sign, size = np.linalg.slogdet(matrices)
+    return size + 1j * np.angle(sign)

@@ -20,6 +20,8 @@ from .learning.iteration import policy_iteration as policy_iteration
 from .learning.options import Safeguards as Safeguards
 from .linear.basis import Kernel as Kernel
 from .linear.basis import Legendre as Legendre
+from .linear.classical import pid as pid
+from .linear.classical import smith_predictor as smith_predictor
 from .linear.controller import Controller as Controller
 from .linear.cost import cost as cost
 from .linear.cost import excess as excess

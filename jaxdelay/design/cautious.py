@@ -37,8 +37,9 @@ class Trial:
             law = controller.sample(self.sampled.dt, back_off=False)
         except JaxdelayError:
             return None
-        # A law with an observer was designed for this tick.
-        return law if stable or law.observer is not None or law.decay_rate(self.plant) > 0 else None
+        # An lqg law was designed for this tick.
+        redesigned = law.observer is not None and not controller.classical
+        return law if stable or redesigned or law.decay_rate(self.plant) > 0 else None
 
     def cost(self, controller: Controller, K: Response) -> float:
         """The mean cost under the first design's disturbances, or else under white noise at the inputs."""

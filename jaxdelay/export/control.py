@@ -6,9 +6,9 @@ import numpy as np
 
 from .. import checks
 from ..linear.plant import DelaySystem
+from ..linear.realisation import PASSES_THROUGH, joined, markov_form, require_continuous
 from ..linear.sampled import SampledController, SampledObserver, require_sampled
 from ..results import JaxdelayError, is_traced
-from .realisation import PASSES_THROUGH, joined, markov_form
 
 MOST_STATES = 10_000
 
@@ -92,12 +92,7 @@ def from_control(system: Any, dead_time: Any) -> DelaySystem:
         dead_time: One number, one for each input, or a matrix with one for each output and input.
     """
     control = _control()
-    if not isinstance(system, control.StateSpace | control.TransferFunction):
-        raise JaxdelayError(
-            f"system must be a StateSpace or a TransferFunction, but is a {type(system).__name__}."
-        )
-    if system.isdtime(strict=True):
-        raise JaxdelayError("system is in discrete time. Pass the continuous model that it was sampled from.")
+    require_continuous("system", system)
     p, m, given = system.noutputs, system.ninputs, checks.real_array("dead_time", dead_time)
     if given.shape not in ((), (1,), (m,), (1, m), (p, m)):
         raise JaxdelayError(

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from ..linear.basis import Kernel, Legendre
-from ..linear.controller import Controller, Observer
+from ..linear.controller import Compensator, Controller, Observer, unwrapped
 from ..linear.design import Design
 from ..linear.evidence import from_lists
 from ..linear.plant import DelaySystem, Disturbance
@@ -18,7 +18,7 @@ from ..results import JaxdelayError, is_traced
 from .atomic import replacing
 
 FORMAT = "jaxdelay-controller"
-VERSION = 3
+VERSION = 4
 MOST_BYTES = 2**29
 
 _ARRAYS = "K0", "Ki", "x_op", "u_op"
@@ -31,14 +31,14 @@ _DISTURBANCE = tuple(field.name for field in dataclasses.fields(Disturbance))
 _OBSERVER = "head_start", "Q", "R", "integral_weight"
 
 
-def save(path: str | os.PathLike, controller: Controller | Design) -> None:
-    """Write a controller, or a design's controller, so that `load` returns it to the last bit.
+def save(path: str | os.PathLike, controller: object) -> None:
+    """Write a controller, a design's or a python-control system, so that `load` returns it to the last bit.
 
     The file is replaced whole, or not at all.
     """
     if isinstance(controller, Design):
         controller = controller.result.raise_if_failed(controller.controller)
-    if not isinstance(controller, Controller):
+    if not isinstance(controller := unwrapped(controller), Controller):
         raise JaxdelayError(
             f"save(path, controller) takes a Controller or a Design, but got a {type(controller).__name__}. "
             "Wrap a static gain as Controller(K), and save a sampled controller's continuous original."
@@ -107,7 +107,9 @@ def _encode(controller: Controller) -> dict[str, Any]:
     document |= {name: _encode_kernel(getattr(controller, name)) for name in _KERNELS}
     document["plant"] = plant = controller.plant and _encode_plant(controller.plant)
     added = _lists(controller, ("load_op", "load_names"))
-    if (observer := controller.observer) is not None:
+    if controller.classical:
+        added["classical"] = {"system": controller.observer and _encode_plant(controller.observer.system)}
+    elif (observer := controller.observer) is not None:
         added["observer"] = {"system": _encode_plant(observer.system)} | _lists(observer, _OBSERVER)
     version = 3 if "distributed" in (plant or ()) else 2 if added or len(plant or ()) > len(_PLANT) else 1
     if controller.plant is not None and controller.plant.evidence is not None:
@@ -117,7 +119,7 @@ def _encode(controller: Controller) -> dict[str, Any]:
                 lambda leaf: np.asarray(leaf).tolist(), dataclasses.asdict(controller.plant.evidence)
             ),
         )
-    return {"format": FORMAT, "version": version} | document | added
+    return {"format": FORMAT, "version": 4 if controller.classical else version} | document | added
 
 
 def _encode_kernel(kernel: Kernel) -> dict[str, Any]:
@@ -148,6 +150,11 @@ def _decode(document: dict[str, Any]) -> Controller:
     if (observer := document.get("observer")) is not None:
         fields["observer"] = Observer(
             _decode_plant(observer["system"]), *(observer[name] for name in _OBSERVER)
+        )
+    if (classical := document.get("classical")) is not None:
+        system, fields["classical"] = classical["system"], True
+        fields["observer"] = (
+            None if system is None else Compensator(_decode_plant(system), len(fields["integral"]))
         )
     plant = document["plant"] and _decode_plant(document["plant"])
     if plant and (evidence := document.get("evidence")) is not None:

@@ -1,5 +1,6 @@
 """Feedback on the present state and on the histories of the state and the input."""
 
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import equinox as eqx
@@ -7,9 +8,10 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from .. import checks
-from ..results import JaxdelayError
+from ..results import JaxdelayError, is_traced
 from .basis import Kernel, checked_kernel
 from .plant import DelaySystem, equilibria, on_host, optional, require_plant
+from .realisation import Parts, is_control_system, parts_of
 
 if TYPE_CHECKING:
     from .sampled import SampledController
@@ -37,12 +39,32 @@ class Observer(eqx.Module):
         return -checks.namespace(system).linalg.solve(*system.static)
 
 
+class Compensator(Observer):
+    """The states of a classical controller, such as the filter of a PID's derivative.
+
+    Its `system` reads the outputs' errors in place of the outputs. It estimates nothing, so it starts from
+    zero, and it has no weights.
+    """
+
+    def __init__(self, system: DelaySystem, integrators: int):
+        none: Any = np.zeros((0, 0))
+        self.system, self.Q, self.R, self.integral_weight = system, none, none, none
+        self.head_start = optional("head_start", None, (integrators, system.m - system.p))
+
+    @property
+    def rest(self) -> Float[Any, "states signals"]:
+        return np.zeros(self.system.B.shape)
+
+
 class Controller(eqx.Module):
     """u = -K0 x - ∫ K1(θ) x(t+θ) dθ - ∫ Ku(θ) u(t+θ) dθ - Ki ∫ x[integral] dt, about (x_op, u_op).
 
     x is what is measured: the whole state, or a plant's outputs. Any measured loads follow x
     in the columns of K0 and K1. The output of an `observer` is taken from u as well. `plant` is the model or
     fit that the controller was designed or checked on, where there is one.
+
+    A `classical` controller, such as `pid` makes, is u = C(s) (r - y). It reads the outputs, acts on their
+    errors alone, and without an operating point takes that of the plant that it meets.
     """
 
     K0: Float[Array, "m n"]
@@ -58,6 +80,7 @@ class Controller(eqx.Module):
     integral: tuple[int, ...] = eqx.field(static=True)
     state_names: tuple[str, ...] | None = eqx.field(static=True)
     input_names: tuple[str, ...] | None = eqx.field(static=True)
+    classical: bool = eqx.field(static=True)
 
     def __init__(
         self,
@@ -75,6 +98,7 @@ class Controller(eqx.Module):
         load_op: Any = None,
         load_names: tuple[str, ...] | None = None,
         observer: Observer | None = None,
+        classical: bool = False,
     ):
         K0 = checks.real_array("K0", K0)
         if K0.ndim > 2:
@@ -85,6 +109,11 @@ class Controller(eqx.Module):
         self.load_op = None if load_op is None else checks.real_array("load_op", load_op).reshape(-1)
         self.load_names = checks.names("load_names", load_names, count_loads(self))
         n -= count_loads(self)
+        self.classical = bool(classical)
+        if observer is not None and self.classical != isinstance(observer, Compensator):
+            raise JaxdelayError(
+                "A classical controller's observer must be a Compensator, and no other's may."
+            )
         self.observer = observer and _observer(observer, n, m, count_loads(self), len(integral))
         self.integral = tuple(checks.count("Each entry of integral", i, n - 1, least=0) for i in integral)
         self.Ki = optional("Ki", Ki, (m, len(integral)))
@@ -99,10 +128,10 @@ class Controller(eqx.Module):
     def feedforward(self) -> Float[Array, "m n"]:
         """From a change of set point to the change of input that holds `plant` there. Zero without a plant.
 
-        Where no input can hold the set point, it is the least-squares answer.
+        Where no input can hold the set point, it is the least-squares answer. A classical controller has none.
         """
         xp, plant = checks.namespace(self.plant), on_host(self.plant)
-        if plant is None:
+        if plant is None or self.classical:
             return xp.zeros((len(self.u_op), len(self.x_op)))
         if reads_outputs(self, plant):
             return equilibria(
@@ -116,7 +145,7 @@ class Controller(eqx.Module):
     def sample(self, dt: float, limits: Any = None, *, back_off: bool = True) -> "SampledController":
         """The law for a computer that runs every `dt`, with the actuator's `limits` as (low, high).
 
-        Each limit is a number, a list with one for each input, or None. A controller with an observer is
+        Each limit is a number, a list with one for each input, or None. An `lqg` controller is
         designed again for dt. With `back_off`, it is then as gentle as a fitted plant's evidence demands.
         """
         from .sampling import sample
@@ -127,6 +156,8 @@ class Controller(eqx.Module):
 def _observer(observer: Observer, p: int, m: int, loads: int, integrators: int) -> Observer:
     if (observer.system.p, observer.system.m) != (m, p + loads + m):
         raise JaxdelayError(f"The observer must have {p + loads + m} inputs and {m} outputs, to suit K0.")
+    if isinstance(observer, Compensator):
+        return Compensator(observer.system, integrators)
     shapes = {"head_start": (integrators, p), "Q": (p, p), "R": (m, m), "integral_weight": (integrators,) * 2}
     return Observer(
         observer.system, *(checks.shaped(name, getattr(observer, name), shapes[name]) for name in shapes)
@@ -152,14 +183,20 @@ def require_fit(shape: tuple[int, ...], plant: DelaySystem) -> None:
 
 
 def reads_outputs(law: "Controller | SampledController", plant: DelaySystem) -> bool:
-    """Whether the law reads C x and not x. Where either would fit, only one with an observer does."""
-    shape = law.u_op.shape[-1], law.x_op.shape[-1]
+    """Whether the law reads C x and not x. Where either would fit, a classical one or an observer does."""
+    shape, classical = (law.u_op.shape[-1], law.x_op.shape[-1]), getattr(law, "classical", False)
+    if classical and shape != (plant.m, plant.p):
+        raise JaxdelayError(
+            f"The controller takes {shape[1]} outputs to {shape[0]} inputs, but the plant has {plant.p} outputs "
+            f"and {plant.m} inputs. Give a gain for each loop, or choose the outputs with plant.replaced(C=...)."
+        )
     require_fit(shape, plant)
     if plant.loads and count_loads(law) not in (0, plant.loads):
         raise JaxdelayError(
             f"The controller reads {count_loads(law)} loads, but the plant has {plant.loads}."
         )
-    return plant.C is not None and shape[1] == plant.p and (plant.p != plant.n or law.observer is not None)
+    either = plant.p == plant.n and law.observer is None and not classical
+    return plant.C is not None and shape[1] == plant.p and not either
 
 
 def sensors(law: "Controller | SampledController", plant: DelaySystem) -> Float[Any, "measured n"]:
@@ -167,16 +204,52 @@ def sensors(law: "Controller | SampledController", plant: DelaySystem) -> Float[
     return plant.output_matrix if reads_outputs(law, plant) else np.eye(plant.n)
 
 
+def classical_controller(parts: Parts, plant: DelaySystem | None = None) -> Controller:
+    """u = C(s) (r - y), about the operating point of any `plant`."""
+    (D, Ki, (A, B, C)), xp = parts, checks.namespace(parts)
+    integral = np.arange(D.shape[1]) if is_traced(Ki) else np.flatnonzero(Ki.any(0))
+    if not is_traced(Ki) and len(integral) > 1:
+        # More integrators than Ki has rank would leave some that nothing brings to rest.
+        scaled = Ki[:, integral] / abs(Ki[:, integral]).max(0)
+        rank = np.linalg.matrix_rank(scaled / (abs(scaled).max(1, keepdims=True) + 1e-300))
+        if rank < len(integral):
+            reach = np.linalg.svd(Ki)[0][:, :rank]
+            A, B, C = xp.pad(A, (0, rank)), xp.vstack([B, reach.T @ Ki]), xp.hstack([C, reach])
+            integral = integral[:0]
+    states = (
+        Compensator(DelaySystem(A, xp.pad(B, ((0, 0), (0, len(D)))), C=C), len(integral)) if len(A) else None
+    )
+    law = Controller(
+        D, Ki=Ki[:, integral], integral=tuple(integral.tolist()), plant=plant, observer=states, classical=True
+    )
+    return law if plant is None else _about(law, plant)
+
+
+def _about(law: Controller, plant: DelaySystem) -> Controller:
+    """With the plant's operating point, unless it has its own."""
+    xp = checks.namespace(law.x_op, law.u_op, point := on_host((plant.x_op, plant.u_op, plant.C)))
+    if xp is np and not (point[0].any() or point[1].any()):
+        return law
+    own = xp.any(law.x_op) | xp.any(law.u_op)
+    return replace(law, x_op=xp.where(own, law.x_op, plant.y_op), u_op=xp.where(own, law.u_op, plant.u_op))
+
+
+def unwrapped(controller: Any) -> Any:
+    """The `Controller` of a design or of a python-control system. Anything else is left as it is."""
+    if is_control_system(controller):
+        return classical_controller(parts_of(controller))
+    return getattr(controller, "controller", controller)
+
+
 def as_controller(controller: Any, plant: DelaySystem) -> Controller:
-    """A `Controller`, a design, a static gain or None as a controller that fits `plant`.
+    """A `Controller`, a design, a python-control system, a static gain or None, made to fit `plant`.
 
     A bare gain acts about the plant's operating point, on its states or else on its outputs.
     """
     m, n = require_plant(plant).m, plant.n
-    controller = getattr(controller, "controller", controller)
-    if isinstance(controller, Controller):
+    if isinstance(controller := unwrapped(controller), Controller):
         reads_outputs(controller, plant)
-        return controller
+        return _about(controller, plant) if controller.classical and controller.plant is None else controller
     gain = np.zeros((m, n)) if controller is None else checks.real_array("The gain", controller)
     x_op = plant.y_op if gain.size == m * plant.p != m * n else plant.x_op
     return Controller(checks.shaped("The gain", gain, (m, len(x_op))), x_op=x_op, u_op=plant.u_op)

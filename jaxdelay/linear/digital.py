@@ -101,7 +101,16 @@ def _redesign(
         x_taps,
         u_taps,
         Ki,
-        (A, B, C, C @ estimate + bias, rest, tuple(ages.tolist()), tuple(channels.tolist())),
+        (
+            A,
+            B,
+            C,
+            C @ estimate + bias,
+            np.zeros((d, p)),
+            rest,
+            tuple(ages.tolist()),
+            tuple(channels.tolist()),
+        ),
     )
 
 

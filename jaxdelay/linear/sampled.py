@@ -28,7 +28,9 @@ class SampledState(NamedTuple):
 class SampledObserver(eqx.Module):
     """estimate[k] = A estimate[k-1] + Σ_j B[:, j] z[k - 1 - ages[j], channels[j]], where z = [x, loads, u].
 
-    All are deviations from the operating point. The law adds reference (r - x_op) - C estimate[k] to u.
+    All are deviations from the operating point. The set point r adds steer (r - x_op) to the estimate, which
+    is how a classical controller's states follow the errors. The law adds reference (r - x_op) - C estimate[k]
+    to u.
 
     Attributes:
         rest: From a constant z to the estimate and then the `bias` that belong to it.
@@ -38,6 +40,7 @@ class SampledObserver(eqx.Module):
     B: Float[Array, "states entries"]
     C: Float[Array, "m states"]
     reference: Float[Array, "m n"]
+    steer: Float[Array, "states n"]
     rest: Float[Array, "states+m signals"]
     ages: tuple[int, ...] = eqx.field(static=True)
     channels: tuple[int, ...] = eqx.field(static=True)
@@ -143,6 +146,7 @@ class SampledController(eqx.Module):
         wanted = steady - _apply(xp, self.x_taps, errors) - _apply(xp, self.u_taps, us - steady) - state.bias
         if self.observer is not None:
             estimate = self.observer.advance(estimate, state.xs - origin, us - self.u_op)
+            estimate = estimate + self.observer.steer @ (target - self.x_op)
             wanted = wanted + self.observer.reference @ (target - self.x_op) - self.observer.C @ estimate
         if probe is not None:
             wanted = wanted + checks.shaped("probe", probe, self.u_op.shape)

@@ -9,6 +9,7 @@ from .. import checks
 from ..results import JaxdelayError, is_traced
 from .basis import Kernel, gauss
 from .caution import BOTH, Attempt, best_safe
+from .compensation import delay_of, discretised
 from .controller import Controller
 from .digital import redesign
 from .plant import on_host
@@ -19,8 +20,8 @@ from .sampled import MOST_TAPS, SampledController, SampledObserver, response
 def sample(controller: Controller, dt: Any, limits: Any, back_off: bool) -> SampledController:
     """Integrate the kernels exactly against states joined by straight lines and inputs that are held.
 
-    The input really is held, so its term is exact. A rule that only samples Ku can destabilise the loop. A
-    controller with an observer is designed again, for the sampled plant.
+    The input really is held, so its term is exact. A rule that only samples Ku can destabilise the loop. An
+    `lqg` controller is designed again, for the sampled plant.
     """
     dt = checks.real_array("dt", dt)
     if is_traced(dt, controller.K1.basis, controller.Ku.basis):
@@ -47,7 +48,7 @@ def sample(controller: Controller, dt: Any, limits: Any, back_off: bool) -> Samp
     )
     fields = {name: getattr(controller, name) for name in shared}
     fields["low"], fields["high"] = _limits(limits, len(controller.u_op))
-    if controller.observer is not None:
+    if controller.observer is not None and not controller.classical:
         if xp is not np:
             raise JaxdelayError(
                 "An lqg controller is designed again for dt, on the host. Sample"
@@ -59,6 +60,9 @@ def sample(controller: Controller, dt: Any, limits: Any, back_off: bool) -> Samp
     recent, old = _integrals(controller.K1, float(dt))
     x_taps = xp.concatenate([recent, 0 * K0]) + xp.concatenate([K0, old])
     u_taps = xp.add(*_integrals(controller.Ku, float(dt)))
+    if controller.classical:
+        _require_few_taps(float(delay_of(controller)), float(dt))
+        x_taps, u_taps, fields["observer"] = discretised(controller, float(dt), x_taps, u_taps)
     return SampledController(x_taps, u_taps, controller.Ki, dt=float(dt), **fields)
 
 

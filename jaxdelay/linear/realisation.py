@@ -1,5 +1,8 @@
 """State-space forms of transfer functions, computed from the coefficients in any unit of time."""
 
+import sys
+from typing import Any, NamedTuple
+
 import numpy as np
 import scipy.linalg
 from jaxtyping import Float
@@ -13,6 +16,66 @@ PASSES_THROUGH = (
     "The system passes an input straight through to an output (D is not zero), which a DelaySystem cannot "
     "hold. Add the lag of the sensor or the actuator, however short."
 )
+
+
+class Parts(NamedTuple):
+    """A controller as D + Ki / s + C (s I - A)⁻¹ B, where `rest` is (A, B, C)."""
+
+    D: Float[Any, "m p"]
+    Ki: Float[Any, "m p"]
+    rest: Form
+
+
+def is_control_system(value: object) -> bool:
+    """Whoever holds one has imported python-control, so this need not."""
+    return "control" in sys.modules and isinstance(value, sys.modules["control"].InputOutputSystem)
+
+
+def require_continuous(name: str, system: Any) -> None:
+    control = sys.modules["control"]
+    if not isinstance(system, control.StateSpace | control.TransferFunction):
+        raise JaxdelayError(
+            f"{name} must be a StateSpace or a TransferFunction, but is a {type(system).__name__}."
+        )
+    if system.isdtime(strict=True):
+        raise JaxdelayError(
+            f"{name} is in discrete time. Pass the continuous model that it was sampled from."
+        )
+
+
+def parts_of(system: Any) -> Parts:
+    """Of a python-control system. Its integrators are set apart, so that they can be kept from winding up."""
+    require_continuous("The controller", system)
+    if hasattr(system, "A"):
+        D, (A, B, C) = system.D, _balanced((system.A, system.B, system.C))
+    else:
+        places = list(np.ndindex(shape := (system.noutputs, system.ninputs)))
+        direct, elements = zip(
+            *(_divided(system.num[i][j], system.den[i][j]) for i, j in places), strict=True
+        )
+        D = np.reshape(direct, shape)
+        A, B, C = joined(list(elements), [j for _, j in places], [i for i, _ in places], len(D))
+    right, left = (scipy.linalg.null_space(one, 1e-13) for one in (A, A.T))
+    # A chain of integrators has no such projection, and stays among the other states.
+    if not right.size or right.shape != left.shape or scipy.linalg.svdvals(left.T @ right).min() < 1e-6:
+        return Parts(D, 0 * D, (A, B, C))
+    projection, others = right @ np.linalg.solve(left.T @ right, left.T), scipy.linalg.null_space(left.T)
+    Ki = C @ projection @ B
+    Ki[abs(Ki) <= 1e-13 * np.outer(abs(C).max(1), abs(B).max(0))] = 0
+    return Parts(D, Ki, (others.T @ A @ others, others.T @ (B - projection @ B), C @ others))
+
+
+def _divided(numerator: np.ndarray, denominator: np.ndarray) -> tuple[float, Form]:
+    """The direct term, and the form of what is left."""
+    numerator, denominator = (np.trim_zeros(np.asarray(one, float), "f") for one in (numerator, denominator))
+    if len(numerator) > len(denominator):
+        raise JaxdelayError(
+            "The controller has more zeros than poles, so its gain grows without bound and no device can run "
+            "it. Give its derivative a filter, as pid(kp, ki, kd) does."
+        )
+    numerator = np.pad(numerator, (len(denominator) - len(numerator), 0))
+    direct = numerator[0] / denominator[0]
+    return direct, markov_form((numerator - direct * denominator)[1:], denominator)
 
 
 def markov_form(numerator: np.ndarray, denominator: np.ndarray) -> Form:

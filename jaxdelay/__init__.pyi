@@ -3,9 +3,11 @@ from . import plots as plots
 from .analysis.frequency import frequency_response as frequency_response
 from .analysis.margins import critical_delay as critical_delay
 from .analysis.margins import margins as margins
+from .analysis.peaks import peak_gain as peak_gain
 from .analysis.roots import roots as roots
 from .analysis.roots import spectral_abscissa as spectral_abscissa
 from .analysis.tune import tune as tune
+from .analysis.tune_pid import tune_pid as tune_pid
 from .design.lqg import lqg as lqg
 from .design.lqr import lqr as lqr
 from .export.c import to_c as to_c

@@ -3,6 +3,8 @@
 The count uses the exact equation alone, so it is independent of the lifted model that proposes the roots.
 """
 
+from typing import NamedTuple
+
 import numpy as np
 from jaxtyping import Complex, Float
 
@@ -18,6 +20,13 @@ _MOST_ENTRIES = 2**20
 _BESIDE = np.array([-16, -6, -2.4, -1, -0.3, 0.3, 1, 2.4, 6, 16])
 
 
+class Count(NamedTuple):
+    """A number of roots, and the frequencies along the line that it took. They crowd beside each root."""
+
+    roots: int
+    omega: Float[np.ndarray, " points"]
+
+
 def all_found(
     plant: DelaySystem, law: Controller, roots: Complex[np.ndarray, " found"], lifting: Lifting, short: bool
 ) -> bool:
@@ -31,8 +40,8 @@ def all_found(
     if short and (deeper := last - 1 / span) > -DEPTH / span:
         edges.insert(0, deeper)
     for edge in edges:
-        if (count := roots_beyond(plant, law, edge, roots, span, lifting.size / lifting.widest)) is not None:
-            return count == (roots.real > edge).sum()
+        if (count := roots_beyond(plant, law, edge, roots, lifting)) is not None:
+            return count.roots == (roots.real > edge).sum()
     return True
 
 
@@ -41,15 +50,15 @@ def roots_beyond(
     law: Controller,
     edge: float,
     hints: Complex[np.ndarray, " hints"],
-    span: float,
-    band: float,
-) -> int | None:
+    lifting: Lifting,
+) -> Count | None:
     """The number of roots with Re s > edge, or None if rounding hides the phase of det Δ on that line.
 
     det Δ grows as sⁿ, so on the way up the line its phase gains a quarter turn for each of n, and loses half
     a turn for each root on the right. Points are added until neighbours differ little. At first they follow
-    the delays' phases up to the frequency 2 `band`, and any roots that `hints` suggests.
+    the delays' phases as far as `lifting` resolves them, and any roots that `hints` suggests.
     """
+    span, band = lifting.span, lifting.size / lifting.widest
     order, distance = plant.n + len(law.integral), abs(hints.real - edge)
     # From here on s outweighs all other terms together.
     size = abs(characteristic(plant, law, edge + 1j * np.arange(3) / span)).sum((1, 2)).max()
@@ -81,7 +90,7 @@ def roots_beyond(
         (coarse,) = np.nonzero((abs(turns) > 1.2) | np.append(bent, False) | np.append(False, bent))
         if not len(coarse):
             count = -turns.sum() / np.pi
-            return round(count) if abs(count - round(count)) < 0.1 else None
+            return Count(round(count), omega) if abs(count - round(count)) < 0.1 else None
         if (widths[coarse] < 1e-12 * omega[coarse + 1]).any():
             break
         added = (omega[coarse, None] + widths[coarse, None] * np.arange(1, 4) / 4).reshape(-1)

@@ -1,16 +1,19 @@
 """How much gain, phase and delay a stable loop tolerates."""
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Complex, Float, Int
+from jaxtyping import Array, Bool, Float
 
 from .. import checks
 from ..linear.controller import Controller
+from ..linear.design import as_table
 from ..linear.lifting import Lifting
 from ..linear.model import closed_loop
 from ..linear.plant import DelaySystem, known, require_plant
@@ -18,10 +21,10 @@ from ..linear.wiring import own_part, state_feedback
 from ..results import JaxdelayError, Result, Status
 from .characteristic import derivative, moving_root
 from .crossing import first_crossing
-from .frequency import block_length, complementary
+from .crossovers import classical_margins
+from .frequency import complementary, frequency_grid, in_blocks
+from .peaks import largest_gain, peak_frequency
 from .roots import rightmost
-
-_CROSSOVERS = 8
 
 
 class MarginStatus(Status):
@@ -29,16 +32,22 @@ class MarginStatus(Status):
     UNSTABLE = (
         1,
         "The loop is unstable already, so it has no margin. Look at its roots, and start from a shorter "
-        "delay or a stabilising controller.",
+        "delay or a stabilising controller. margins(..., allow_unstable=True) tells how far it is from stable.",
     )
 
 
-class Margins(NamedTuple):
-    """Changes at the plant's input, the same in every channel, at which the loop first loses stability.
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Margins(Sequence):
+    """Changes at the plant's input at which the loop first loses stability. It unpacks as its first five.
 
-    The loop is stable for gain factors between `gain_down` and `gain_up`, for a phase lag or lead below
-    `phase` degrees, and for an extra input delay below `delay`. `crossover` is the angular frequency that
-    sets `phase`.
+    Attributes:
+        gain_down, gain_up: The loop is stable for gain factors between these, the same in every channel.
+        phase: And for a lag or lead below this many degrees.
+        delay: And for an extra delay below this.
+        crossover: The angular frequency that sets `phase`.
+        sensitivity, complementary: Ms and Mt, the peaks of the largest singular values of S and T = I - S.
+        disk: The disk margin, 1 / max |S - I/2|. It holds for changes that differ between the channels too.
     """
 
     gain_down: Float[Array, ""]
@@ -46,19 +55,65 @@ class Margins(NamedTuple):
     phase: Float[Array, ""]
     delay: Float[Array, ""]
     crossover: Float[Array, ""]
+    sensitivity: Float[Array, ""]
+    complementary: Float[Array, ""]
+    disk: Float[Array, ""]
+
+    def __len__(self) -> int:
+        return 5
+
+    def __getitem__(self, index: Any) -> Any:
+        return (self.gain_down, self.gain_up, self.phase, self.delay, self.crossover)[index]
+
+    def rows(self) -> list[tuple[str, str]]:
+        """(label, text) for each line of the table."""
+        down, up, phase, delay, crossover, Ms, Mt, disk = map(float, vars(self).values())
+        limits = [
+            f"{name} × {k:.4g} ({20 * np.log10(k):+.1f} dB)"
+            for name, k in (("above", down), ("below", up))
+            if 0 < k < np.inf
+        ]
+        # The disk holds the gain factors between this and its inverse.
+        factor = (2 + disk) / (2 - disk) if disk < 2 else np.inf
+        together = (
+            f"any gain within × {factor:.3g}, or any phase within {2 * np.degrees(np.arctan(disk / 2)):.1f}°"
+        )
+        return [
+            *[("loop", "unstable")] * (disk == 0),
+            ("gain margin", " and ".join(limits) or f"{up:g}"),
+            (
+                "phase margin",
+                f"{phase:.2f}° at {crossover:.4g} rad per unit of time" if crossover > 0 else f"{phase:g}",
+            ),
+            ("delay margin", f"{delay:.4g}"),
+            ("Ms", f"{Ms:.4g}"),
+            ("Mt", f"{Mt:.4g}"),
+            ("disk margin", f"{disk:.4g}: {together}" if disk > 0 else f"{disk:g}"),
+        ]
+
+    def __repr__(self) -> str:
+        return as_table(self)
 
 
 def margins(
-    plant: DelaySystem, controller: Any, *, basis_size: int | None = None, throw: bool = True
+    plant: DelaySystem,
+    controller: Any,
+    *,
+    allow_unstable: bool = False,
+    basis_size: int | None = None,
+    throw: bool = True,
 ) -> Margins:
-    """The gain, phase and extra-input-delay margins of a stable loop. Those that never bind are 0 or inf.
+    """The gain, phase, delay and disk margins of a loop, and Ms and Mt. Those that never bind are 0 or inf.
 
-    An unstable loop raises, or gives NaN without `throw`. `basis_size` is that of `roots`.
+    Args:
+        allow_unstable: Whether an unstable loop gets negative margins. Otherwise it raises, or gives NaN
+            without `throw`.
+        basis_size: That of `roots`.
     """
     require_plant(plant)
     if not plant.m:
         raise JaxdelayError("The plant has no inputs, so there is no loop to break. Use critical_delay.")
-    return _of_stable_loop(_margins, plant, controller, basis_size, throw)
+    return _of_stable_loop(_margins, plant, controller, basis_size, throw, allow_unstable)
 
 
 def critical_delay(
@@ -76,19 +131,27 @@ def critical_delay(
     return _of_stable_loop(_critical_delay, plant, controller, basis_size, throw)
 
 
-def _of_stable_loop(kernel: Any, plant: DelaySystem, controller: Any, basis_size: Any, throw: bool) -> Any:
+def _of_stable_loop[T](
+    kernel: Callable[..., T],
+    plant: DelaySystem,
+    controller: Any,
+    basis_size: int | None,
+    throw: bool,
+    allow_unstable: bool = False,
+) -> T:
     plant, law = state_feedback(plant, controller)
     first, lifting = rightmost(known(plant), known(law), 1, basis_size, throw)
     stable = first[0].real < 0
+    answered = first[0] == first[0] if allow_unstable else stable
     if throw:
-        lifting = Result(~stable * 1, MarginStatus).raise_if_failed(lifting)
-    answer = kernel(plant, law, lifting)
+        lifting = Result(~answered * 1, MarginStatus).raise_if_failed(lifting)
+    answer = kernel(plant, law, lifting, stable)
     xp = checks.namespace(answer, stable)
-    return jax.tree.map(lambda value: xp.where(stable, value, np.nan)[()], answer)
+    return jax.tree.map(lambda value: xp.where(answered, value, np.nan)[()], answer)
 
 
 @jax.jit
-def _critical_delay(plant: DelaySystem, law: Controller, lifting: Lifting) -> Float[Array, ""]:
+def _critical_delay(plant: DelaySystem, law: Controller, lifting: Lifting, _: Any) -> Float[Array, ""]:
     own = plant.tau[: own_part(plant)[1]]
     longest = own.max()
     shares = jnp.where(longest > 0, own / jnp.where(longest > 0, longest, 1), 1)
@@ -107,110 +170,21 @@ def _critical_delay(plant: DelaySystem, law: Controller, lifting: Lifting) -> Fl
     )
 
 
-class _Bracket(NamedTuple):
-    """Frequencies between which an eigenvalue t of T crosses the real axis if `of_gain`, else Re t = 1/2.
-
-    The loop gain is real at the first kind of crossover, and has size one at the second.
-    """
-
-    low: Float[Array, ""]
-    high: Float[Array, ""]
-    branch: Int[Array, ""]
-    of_gain: Bool[Array, ""]
-
-
 @jax.jit
-def _margins(plant: DelaySystem, law: Controller, lifting: Lifting) -> Margins:
-    fixed = jax.lax.stop_gradient((plant, law))
-    grid = _frequencies(*fixed, jax.lax.stop_gradient(lifting), block_length(plant))
-    on_grid = jax.lax.map(jax.vmap(lambda omega: _loci(fixed, omega)), grid).reshape(-1, plant.m)
-    brackets = jax.vmap(_brackets, (None, None, 0))(grid.reshape(-1), on_grid, np.array([False, True]))
-    omega, t = jax.lax.map(
-        lambda kind: jax.lax.map(lambda one: _crossover((plant, law), one), kind), brackets
-    )
-    found = brackets.low < brackets.high
-    phase, delay = (jnp.where(found[0], value, np.inf) for value in _phase_and_delay(omega[0], t[0]))
-    crossover = jnp.where(found[0].any(), omega[0, phase.argmin()], np.nan)
-    at_rest = _loci((plant, law), jnp.zeros(()))
-    real = jnp.append(found[1], abs(at_rest.imag) <= 1e-9 * abs(at_rest))
-    return Margins(*_gains(jnp.append(t[1], at_rest).real, real), phase.min(), delay.min(), crossover)
+def _margins(plant: DelaySystem, law: Controller, lifting: Lifting, stable: Bool[Array, ""]) -> Margins:
+    fixed, lifting = jax.lax.stop_gradient(((plant, law), lifting))
+    grid = frequency_grid(jnp.linalg.eigvals(closed_loop(*fixed, lifting)), lifting.span)
+    T = in_blocks(functools.partial(complementary, *fixed), grid, plant)
+    classical = classical_margins((plant, law), grid, T, stable)
 
+    # T, T - I/2 and T - I have the sizes of T, S - I/2 and S, and at high frequency T vanishes.
+    shifts = np.array([0, 0.5, 1])
 
-def _offset(t: Complex[Array, "..."], of_gain: Bool[Array, ""]) -> Float[Array, "..."]:
-    return jnp.where(of_gain, t.imag, t.real - 0.5)
+    def sizes(loop: tuple[DelaySystem, Controller], omega: Float[Array, "3 *points"]) -> Array:
+        T = complementary(*loop, omega)
+        return largest_gain(T - shifts.reshape(3, *[1] * (T.ndim - 1)) * np.eye(plant.m))
 
-
-def _brackets(grid: Float[Array, " points"], t: Complex[Array, "points m"], of_gain: Any) -> _Bracket:
-    """The crossovers that promise the lowest of each of two margins. Spare brackets are empty."""
-    t = jnp.take_along_axis(t, _offset(t, of_gain).argsort(1), 1)
-    changes = jnp.diff(_offset(t, of_gain) > 0, axis=0)
-    middle = (t[:-1] + t[1:]) / 2
-    promise = jnp.where(
-        of_gain, jnp.stack([middle.real, -middle.real]), jnp.stack(_phase_and_delay(grid[1:, None], middle))
-    )
-    promise = jnp.where(changes, jnp.nan_to_num(promise), np.inf).reshape(2, -1)
-    # XLA's fast selection is for single precision, which is enough to rank them.
-    chosen = jax.lax.top_k(-promise.astype(np.float32), _CROSSOVERS)[1].reshape(-1)
-    cell, branch = jnp.divmod(chosen, t.shape[1])
-    return _Bracket(grid[cell], grid[cell + changes[cell, branch]], branch, jnp.full(len(cell), of_gain))
-
-
-def _crossover(loop: tuple[DelaySystem, Controller], bracket: _Bracket) -> tuple[Array, Array]:
-    """(ω, t) at the crossover, with implicit derivatives."""
-
-    def locus(omega: Array) -> Array:
-        t = _loci(loop, omega)
-        return t[_offset(t, bracket.of_gain).argsort()[bracket.branch]]
-
-    omega = _zero(lambda omega: _offset(locus(omega), bracket.of_gain), bracket.low, bracket.high)
-    return omega, locus(omega)
-
-
-def _gains(t: Float[Array, " crossovers"], real: Bool[Array, " crossovers"]) -> tuple[Array, Array]:
-    """The nearest gain factors k below and above 1 that put a root on the axis, where 1 + (k - 1) t = 0."""
-    down, up = real & (t > 1 + 1e-12), real & (t < -1e-12)
-    gain = 1 - 1 / jnp.where(down | up, t, 1)
-    return jnp.where(down, gain, 0).max(), jnp.where(up, gain, np.inf).min()
-
-
-def _phase_and_delay(omega: Array, t: Array) -> tuple[Array, Array]:
-    """The phase in degrees, either way, and the delay that turn the loop gain t / (1 - t) to -1."""
-    lag = jnp.angle(t / (t - 1))
-    return jnp.degrees(abs(lag)), lag % (2 * np.pi) / omega
-
-
-def _loci(loop: tuple[DelaySystem, Controller], omega: Float[Array, ""]) -> Complex[Array, " m"]:
-    T = complementary(*loop, omega)
-    t = T[0] if len(T) == 1 else jnp.linalg.eigvals(T)
-    # Channels without feedback are rounding noise, which would cross the real axis all the time.
-    return jnp.where(abs(t) <= 1e-12 * abs(t).max(), 1j, t)
-
-
-def _frequencies(
-    plant: DelaySystem, law: Controller, lifting: Lifting, length: int
-) -> Float[Array, "blocks length"]:
-    """A grid that follows T, which varies on the scale of the distance to the nearest closed-loop root."""
-    poles = jnp.linalg.eigvals(closed_loop(plant, law, lifting))
-    # The angles are lopsided, so that the points of a root fall between those of its conjugate.
-    angles = np.pi * (np.arange(32) + 0.25) / 32
-    near = abs(poles.imag[:, None] + poles.real[:, None] / np.tan(angles)).reshape(-1)
-    wide = jnp.geomspace(1e-4 * abs(poles).min(), 1e2 * abs(poles).max(), 512 + -(512 + near.size) % length)
-    return jnp.sort(jnp.append(near, wide)).reshape(-1, length)
-
-
-def _zero(function: Callable[[Array], Array], low: Array, high: Array) -> Float[Array, ""]:
-    """The frequency between `low` and `high` at which the function changes sign, by bisection."""
-
-    def bisect(f: Any, _: Array) -> Array:
-        def halve(ends: Any) -> Any:
-            middle = ends.mean()
-            return jnp.where(((f(middle) > 0) == positive) == np.array([True, False]), middle, ends)
-
-        positive = f(low) > 0
-        return jax.lax.while_loop(lambda e: e[1] - e[0] > 1e-14 * e[1], halve, jnp.stack([low, high])).mean()
-
-    def divide(linear: Any, value: Array) -> Array:
-        slope = linear(jnp.ones(()))
-        return value / jnp.where(slope == 0, 1, slope)
-
-    return jax.lax.custom_root(function, low, bisect, divide)
+    on_grid = largest_gain(T - shifts[:, None, None, None] * np.eye(plant.m))
+    peaks = sizes((plant, law), peak_frequency(functools.partial(sizes, fixed), grid, on_grid))
+    Mt, centred, Ms = jnp.where(stable, jnp.maximum(peaks, shifts), np.inf)
+    return Margins(*classical, Ms, Mt, 1 / centred)

@@ -71,14 +71,11 @@ def rightmost(
     """The roots, and the lifting that resolves them."""
     checks.require_doubles("The analysis of a loop")
     fixed: tuple[DelaySystem, Controller] = known((plant, law))
-    lifting = given_lifting(*fixed, law.integral, 1 if basis_size is None else basis_size)
-    largest, traced = largest_size(lifting), is_traced(fixed)
-    if basis_size is None:
-        lifting = lifting.resized(min(_first_size(plant, law, lifting, count, traced), largest))
+    lifting, traced = first_lifting(*fixed, count, basis_size), is_traced(fixed)
     if traced:
         found, needed = search(*fixed, lifting, count)
     else:
-        found, needed, size = _grow(*fixed, lifting, count, basis_size or largest)
+        found, needed, size = _grow(*fixed, lifting, count, basis_size or largest_size(lifting))
         lifting = lifting.resized(size)
     failed = ~(needed <= lifting.size)
     found = checks.namespace(found).where(failed, np.nan, found)
@@ -87,6 +84,15 @@ def rightmost(
     if is_traced(plant, law):
         found = _differentiable(plant, law, found)
     return Result(failed * 1, RootStatus).raise_if_failed(found) if throw else found, lifting
+
+
+def first_lifting(plant: DelaySystem, law: Controller, count: int, basis_size: int | None) -> Lifting:
+    """At `basis_size`, or else at a size that is likely to resolve `count` roots."""
+    lifting = given_lifting(plant, law, law.integral, 1 if basis_size is None else basis_size)
+    if basis_size is not None:
+        return lifting
+    size = _first_size(plant, law, lifting, count, is_traced(plant, law))
+    return lifting.resized(min(size, largest_size(lifting)))
 
 
 def _grow(

@@ -30,6 +30,7 @@ from ..linear.weights import integral_action
 from ..results import JaxdelayError, Result, Status, is_traced
 from .assumptions import assume
 from .cautious import UNSAFE, cautious
+from .detuning import TOO_SENSITIVE, checked_bound, detuned
 
 # In NumPy, or in JAX where it is traced.
 Matrix = Float[Any, "rows columns"]
@@ -54,6 +55,7 @@ class LqgStatus(Status):
         "its delays. Pass basis_size to accept an approximation. Under jit, pass one that is large enough.",
     )
     UNSAFE = 4, UNSAFE
+    TOO_SENSITIVE = 5, TOO_SENSITIVE
 
 
 class LqgReport(Report):
@@ -101,6 +103,7 @@ def lqg(
     integral_weight: ArrayLike | None = None,
     basis_size: int | None = None,
     caution: ArrayLike = 1.0,
+    max_sensitivity: float | None = None,
     throw: bool = True,
 ) -> Design:
     """The output feedback that minimises the long-run mean of y'Q y + u'R u.
@@ -114,6 +117,7 @@ def lqg(
             default it makes the filter about as fast as the regulator.
         integral: Indices of the outputs to hold at their set points by integral action.
         caution: A factor on the sensors' noise alone. A larger one gives a slower filter and a gentler loop.
+        max_sensitivity: A bound on Ms. R, the noise or both are raised until it holds, whichever costs least.
         integral_weight, basis_size, throw: As for `lqr`.
 
     Returns:
@@ -133,13 +137,23 @@ def lqg(
         noise = checks.weight("noise", noise, plant.p, definite=True)
     caution = checks.weight("caution", caution, 1, definite=True)
 
-    def optimal(plant: DelaySystem, effort: float, factor: float) -> Design:
-        return _optimal(
-            plant, weights._replace(R=effort * R), disturbance, noise, factor * caution, basis_size
-        )
+    given = plant, weights, disturbance, noise, caution
 
-    with eagerly(plant, weights, disturbance, noise, caution) if plant.evidence else contextlib.nullcontext():
-        design = cautious(optimal, plant, Q, R, LqgStatus.UNSAFE)
+    def safe(R: Square, caution: Square) -> Design:
+        def optimal(plant: DelaySystem, effort: float, factor: float) -> Design:
+            scaled = weights._replace(R=effort * R)
+            return _optimal(plant, scaled, disturbance, noise, factor * caution, basis_size)
+
+        return cautious(optimal, plant, Q, R, LqgStatus.UNSAFE)
+
+    with eagerly(given) if plant.evidence or max_sensitivity is not None else contextlib.nullcontext():
+        if max_sensitivity is None:
+            design = safe(R, caution)
+        else:
+            bound = checked_bound(max_sensitivity, given)
+            design, met = detuned(lambda effort, factor: safe(effort * R, factor * caution), bound, Q, R)
+            if not met:
+                design = replace(design, result=Result(np.asarray(LqgStatus.TOO_SENSITIVE), LqgStatus))
     return design.result.raise_if_failed(design) if throw else design
 
 

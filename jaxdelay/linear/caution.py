@@ -14,6 +14,26 @@ Ways = tuple[tuple[int, int], ...]
 EFFORT, BOTH, EITHER = ((1, 0),), ((1, 1),), ((1, 1), (1, 0), (0, 1))
 
 
+class Detuning(NamedTuple):
+    """The `bound` on Ms, the design's own `sensitivity`, the `optimum`'s, and the factors that part them."""
+
+    bound: float
+    sensitivity: float
+    optimum: float
+    effort: float
+    noise: float
+
+    def __str__(self) -> str:
+        met = f"{self.sensitivity:.4g}, of at most {self.bound:g}"
+        if self.optimum <= self.bound:
+            return met
+        return f"{met}, with {_factors(self.effort, self.noise)}; the optimum has {self.optimum:.3g}"
+
+
+def _factors(effort: float, noise: float) -> str:
+    return f"R × {effort:.4g}" + f", sensor noise × {noise:.4g}" * bool(noise > 1)
+
+
 class Caution(NamedTuple):
     """How far a design was backed off.
 
@@ -21,6 +41,7 @@ class Caution(NamedTuple):
         effort, noise: The factors on R and on the sensors' noise that it was designed with.
         cost: How much that adds to the mean cost on the fitted plant, as a share of the optimum.
         loop, optimum: How it does on the evidence, and how the optimal controller does.
+        detuning: How a bound on Ms was met. The figures above are then relative to that design.
     """
 
     effort: Any = 1.0
@@ -28,6 +49,7 @@ class Caution(NamedTuple):
     cost: Any = 0.0
     loop: Robustness = Robustness()
     optimum: Robustness = Robustness()
+    detuning: Detuning | None = None
 
     @property
     def margin(self) -> Any:
@@ -42,7 +64,10 @@ class Caution(NamedTuple):
         return self.optimum.frequency
 
     def rows(self) -> list[tuple[str, str]]:
-        """A report's first line, unless the optimum is safe."""
+        """A report's first lines: none if the optimum is safe and Ms has no bound."""
+        return self._evidence_rows() + ([] if self.detuning is None else [("Ms", str(self.detuning))])
+
+    def _evidence_rows(self) -> list[tuple[str, str]]:
         if self.optimum.safe:
             return []
         cause = f"the optimum has {self.optimum}. To use it, probe harder or for longer there"
@@ -50,9 +75,7 @@ class Caution(NamedTuple):
         if not self.loop.safe:
             return [("refused", cause)]
         price = f"costs {float(self.cost):.1%} more" if np.isfinite(self.cost) else "is gentler"
-        factors = f"R × {float(self.effort):g}" + f", sensor noise × {float(self.noise):g}" * bool(
-            self.noise > 1
-        )
+        factors = _factors(float(self.effort), float(self.noise))
         return [("caution", f"this controller {price} ({factors}): {cause}")]
 
 

@@ -62,13 +62,18 @@ class Report(eqx.Module):
         raise NotImplementedError
 
     def __repr__(self) -> str:
-        try:
-            rows = self.rows()
-        except TypeError, ValueError:
-            # Traced or batched numbers cannot be put into sentences.
-            rows = [(field.name, str(getattr(self, field.name))) for field in dataclasses.fields(self)]
-        width = max(len(label) for label, _ in rows)
-        return "\n".join(f"{label:<{width}}  {text}" for label, text in rows)
+        return as_table(self)
+
+
+def as_table(report: Any) -> str:
+    """The `rows` of a dataclass, in two columns."""
+    try:
+        rows = report.rows()
+    except TypeError, ValueError:
+        # Traced or batched numbers cannot be put into sentences.
+        rows = [(field.name, str(getattr(report, field.name))) for field in dataclasses.fields(report)]
+    width = max(len(label) for label, _ in rows)
+    return "\n".join(f"{label:<{width}}  {text}" for label, text in rows)
 
 
 class Design(eqx.Module):

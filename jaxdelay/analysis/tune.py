@@ -1,6 +1,6 @@
 """The best static gain, by gradient descent on the exact cost."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -8,17 +8,20 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from .. import checks
+from ..design.detuning import checked_bound
 from ..design.lqr import ModelIterates, lqr
 from ..linear.controller import Controller, as_controller
 from ..linear.cost import evaluate
 from ..linear.design import Design, Report
 from ..linear.matrix_equations import lyapunov, policy_value
 from ..linear.model import LiftedModel
-from ..linear.plant import DelaySystem, with_evidence
+from ..linear.plant import DelaySystem, on_host, with_evidence
 from ..linear.resolution import require_liftable
 from ..linear.value import ModelValue
 from ..results import JaxdelayError, Result, Status, is_traced
+from .constrained import Grid, Response, Stack, Vector, least_cost, open_loop, open_loop_grid
 from .descent import Descent, descend
+from .peaks import sensitivity
 
 
 class TuneStatus(Status):
@@ -33,16 +36,25 @@ class TuneStatus(Status):
         "The gain stabilises but did not settle: the cost may keep falling towards the edge of stability. "
         "Weigh every state in Q, or start from another `initial`.",
     )
+    TOO_SENSITIVE = (
+        3,
+        "No static gain with this mask was found that keeps Ms within max_sensitivity. Raise it, free more "
+        "entries, or start from another `initial`.",
+    )
 
 
 class TuneReport(Report):
-    """The tuned gain's `cost` beside the `optimum` of all controllers, and `excess`, their ratio less 1."""
+    """The tuned gain's `cost` beside the `optimum` of all controllers, and `excess`, their ratio less 1.
+
+    `sensitivity` is Ms where that had a bound, and else NaN.
+    """
 
     cost: Float[Array, ""]
     optimum: Float[Array, ""]
     excess: Float[Array, ""]
     steps: Int[Array, ""]
     discounts: Int[Array, ""]
+    sensitivity: Float[Array, ""]
 
     def rows(self) -> list[tuple[str, str]]:
         start = (
@@ -54,6 +66,7 @@ class TuneReport(Report):
             ("cost", f"{float(self.cost):.6g}"),
             ("with memory (lqr)", f"{float(self.optimum):.6g}"),
             ("excess", f"{float(self.excess):.3%}"),
+            *[("Ms", f"{float(self.sensitivity):.4g}")] * bool(self.sensitivity > 0),
             ("first gain", start),
             ("L-BFGS steps", str(int(self.steps))),
         ]
@@ -67,6 +80,7 @@ def tune(
     history: Any = None,
     initial: Any = None,
     mask: Any = None,
+    max_sensitivity: float | None = None,
     basis_size: int | None = None,
     throw: bool = True,
 ) -> Design:
@@ -77,6 +91,7 @@ def tune(
             one state each, scaled so that the optimal cost of each is one.
         initial: The gain to start from, which need not stabilise. By default it is K0 of the optimum.
         mask: True where the gain is free. The other entries are zero.
+        max_sensitivity: A bound on Ms, under which the cost is minimised.
         basis_size, throw: As for `lqr`.
     """
     checks.require_doubles("tune")
@@ -89,20 +104,31 @@ def tune(
     best = optimal.value
     first = optimal.controller.K0 if initial is None else as_controller(initial, plant).K0
     start = None if history is None else best.lifted(history)
-    controller, iterates, descent = _tune(plant, Q, R, best, start, first, free)
+    gains, theta, descent = _descend(plant, Q, R, best, start, first, free)
+    Ms, bound = np.nan, np.inf
+    if max_sensitivity is not None:
+        bound = checked_bound(max_sensitivity, theta)
+        theta, descent, Ms = _within(bound, plant, gains, theta, descent)
+    controller, iterates = _tuned(plant, gains, first, theta)
     value, stable = evaluate(plant, controller, Q, R, basis_size)
     costs = _mean_costs(value, best) if history is None else (value(history), best(history))
-    design = Design(controller, value, iterates, *_verdict(stable, descent, *costs))
+    design = Design(controller, value, iterates, *_verdict(stable, descent, *costs, Ms, bound))
     return design.result.raise_if_failed(design) if throw else design
 
 
 @jax.jit
-def _verdict(stable: Any, descent: Descent, cost: Any, optimum: Any) -> tuple[Result, TuneReport]:
-    settled = descent.slope <= 1e-5
-    result = Result.first((~stable, TuneStatus.NOT_STABILISED), (~settled, TuneStatus.NOT_CONVERGED))
+def _verdict(
+    stable: Any, descent: Descent, cost: Any, optimum: Any, Ms: Any, bound: Any
+) -> tuple[Result, TuneReport]:
+    result = Result.first(
+        (~stable, TuneStatus.NOT_STABILISED),
+        (~(descent.slope <= 1e-5), TuneStatus.NOT_CONVERGED),
+        (Ms > bound, TuneStatus.TOO_SENSITIVE),
+    )
     cost = jnp.where(stable, cost, np.inf)
     excess = jnp.where(cost == optimum, 0, cost / optimum - 1)
-    return result, TuneReport(cost, optimum, excess, descent.steps.astype(int), descent.discounts.astype(int))
+    counts = descent.steps.astype(int), descent.discounts.astype(int)
+    return result, TuneReport(cost, optimum, excess, *counts, Ms)
 
 
 def _constant_costs(value: ModelValue) -> Float[Array, " n"]:
@@ -133,33 +159,88 @@ def _spread(best: ModelValue, start: Float[Array, " d"] | None) -> Float[Array, 
     return 1e-8 * spread + jnp.outer(live, live) / (start @ best.P @ start + 1e-300)
 
 
-@jax.jit
-def _tune(
-    plant: DelaySystem, Q: Any, R: Any, best: ModelValue, start: Any, first: Any, free: Any
-) -> tuple[Controller, ModelIterates, Descent]:
-    model, spread = LiftedModel.of(plant, best.lifting), _spread(best, start)
-    F, G, states = model.F, model.G, jnp.eye(plant.n, len(model.F))
-    # In these units a unit change in any entry costs about the same, whatever the units of x and u.
-    seen, _ = lyapunov((F - G @ model.from_z(best.K)).T, spread)
-    effort = jax.lax.stop_gradient(jnp.outer(jnp.diag(R), jnp.diag(seen)[: plant.n]))
-    unit = jnp.where(effort > 0, effort, 1) ** -0.5
+class _Gains(NamedTuple):
+    """The static gains as a function of θ, which is in units where a change in any entry costs about the same."""
 
-    def gain(theta: Array) -> Array:
-        return (theta * unit * free) @ states
+    model: LiftedModel
+    spread: Float[Array, "d d"]
+    unit: Float[Array, "m n"]
+    free: Float[Array, "m n"]
+    Q: Float[Array, "n n"]
+    R: Float[Array, "m m"]
+    best_P0: Float[Array, "n n"]
 
-    def value(theta: Array, discount: Any) -> tuple[Array, Array]:
+    def gain(self, theta: Array) -> Array:
+        return (theta * self.unit * self.free) @ jnp.eye(len(self.Q), len(self.model.F))
+
+    def loop(self, theta: Array) -> Array:
+        return self.model.F - self.model.G @ self.gain(theta)
+
+    def value(self, theta: Array, discount: Any) -> tuple[Array, Array]:
         # While discounting, every state is weighed, so that none can drift to the edge of stability unseen.
-        W = model.weight(Q + discount * jnp.diag(jnp.diag(best.P0)))
-        return policy_value(F - discount * jnp.eye(len(F)), G, W, R, gain(theta))
+        F, W = self.model.F, self.model.weight(self.Q + discount * jnp.diag(jnp.diag(self.best_P0)))
+        return policy_value(F - discount * jnp.eye(len(F)), self.model.G, W, self.R, self.gain(theta))
 
-    def objective(theta: Array, discount: Any) -> Array:
-        P, stable = value(theta, discount)
-        return jnp.where(stable, jnp.log(jnp.vdot(P, spread) + 1e-300), np.inf)
+    def objective(self, theta: Array, discount: Any) -> Array:
+        P, stable = self.value(theta, discount)
+        return jnp.where(stable, jnp.log(jnp.vdot(P, self.spread) + 1e-300), np.inf)
 
-    theta, descent = descend(objective, lambda theta: F - G @ gain(theta), first * free / unit, free)
-    thetas = jnp.nan_to_num(jnp.stack([first / unit, theta]))
-    values, stable = jax.vmap(value, (0, None))(jax.lax.stop_gradient(thetas), 0.0)
+
+@jax.jit
+def _descend(
+    plant: DelaySystem, Q: Any, R: Any, best: ModelValue, start: Any, first: Any, free: Any
+) -> tuple[_Gains, Float[Array, "m n"], Descent]:
+    model, spread = LiftedModel.of(plant, best.lifting), _spread(best, start)
+    seen, _ = lyapunov((model.F - model.G @ model.from_z(best.K)).T, spread)
+    effort = jax.lax.stop_gradient(jnp.outer(jnp.diag(R), jnp.diag(seen)[: plant.n]))
+    gains = _Gains(model, spread, jnp.where(effort > 0, effort, 1) ** -0.5, free, Q, R, best.P0)
+    return gains, *descend(gains.objective, gains.loop, first * free / gains.unit, free)
+
+
+@jax.jit
+def _tuned(plant: DelaySystem, gains: _Gains, first: Any, theta: Any) -> tuple[Controller, ModelIterates]:
+    model, thetas = gains.model, jnp.nan_to_num(jnp.stack([first / gains.unit, theta]))
+    values, stable = jax.vmap(gains.value, (0, None))(jax.lax.stop_gradient(thetas), 0.0)
     values = jnp.where(stable[:, None, None], model.value_on_z(values), np.inf)
-    gains, point = model.to_z(gain(thetas)), (plant.x_op, plant.u_op)
-    controller = Controller(gains[1, :, : plant.n], x_op=plant.x_op, u_op=plant.u_op, plant=plant)
-    return controller, ModelIterates(gains, values, jnp.array(2), best.lifting, *point, plant, R), descent
+    K, point = model.to_z(gains.gain(thetas)), (plant.x_op, plant.u_op)
+    controller = Controller(K[1, :, : plant.n], x_op=plant.x_op, u_op=plant.u_op, plant=plant)
+    return controller, ModelIterates(K, values, jnp.array(2), model.lifting, *point, plant, gains.R)
+
+
+_cost_and_slope = jax.jit(jax.value_and_grad(lambda theta, gains: gains.objective(theta, 0.0)))
+
+
+class _Bounded:
+    """The `Structure` of a static gain, whose parameters are the entries of θ."""
+
+    def __init__(self, plant: DelaySystem, gains: _Gains):
+        self.plant, self.gains = on_host(plant).replaced(C=None, disturbance=None), gains
+        self.omega, self.scale = (
+            open_loop_grid(self.plant)[0],
+            np.asarray(gains.unit) * np.asarray(gains.free),
+        )
+        self.G = open_loop(self.plant, self.omega)
+
+    def controller(self, theta: Vector) -> Controller:
+        return Controller(theta.reshape(self.scale.shape) * self.scale)
+
+    def loop_gain(self, thetas: Stack, omega: Grid, G: Response) -> Response:
+        return np.einsum(
+            "kmn,wnj->kwmj", thetas.reshape(-1, *self.scale.shape) * self.scale, G, optimize=True
+        )
+
+    def cost(self, theta: Vector) -> tuple[float, Vector]:
+        cost, slope = map(np.asarray, _cost_and_slope(theta.reshape(self.scale.shape), self.gains))
+        # The line search needs a number to back away from.
+        return (float(cost), slope.reshape(-1)) if np.isfinite(cost) else (1e3, 0 * theta)
+
+
+def _within(
+    bound: float, plant: DelaySystem, gains: _Gains, theta: Float[Array, "m n"], descent: Descent
+) -> tuple[Float[Any, "m n"], Descent, float]:
+    """θ, moved to the least cost within the bound if it is outside, with its descent and its Ms."""
+    structure, flat = _Bounded(plant, gains), np.nan_to_num(np.ravel(theta))
+    if not bound < (Ms := sensitivity(structure.plant, structure.controller(flat))[0]) < np.inf:
+        return theta, descent, Ms
+    found = least_cost(structure, flat, bound)
+    return found.theta.reshape(theta.shape), descent._replace(slope=0 * descent.slope), found.sensitivity

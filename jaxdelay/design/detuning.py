@@ -17,7 +17,7 @@ from ..linear.design import Design
 from ..linear.matrix_equations import Square
 from ..linear.plant import DelaySystem, on_host
 from ..linear.robustness import Robustness
-from ..results import JaxdelayError, is_traced
+from ..results import JaxdelayError, Result, Status, is_traced
 from .assumptions import cross_spectra
 
 TOO_SENSITIVE = (
@@ -53,30 +53,32 @@ class _Probe(NamedTuple):
 
 
 def detuned(
-    solve: Callable[[float, float], Design], bound: float, Q: Square, R: Square
-) -> tuple[Design, bool]:
-    """The cheapest design found with Ms within `bound`, and whether there is one. Otherwise it is the first.
+    solve: Callable[[float, float], Design], bound: float, Q: Square, R: Square, failure: Status
+) -> Design:
+    """The cheapest design found with Ms within `bound`, or else the first, with the status `failure`.
 
     `solve` takes the factors on R and on the sensors' noise. Ms is that on the controller's own plant.
     """
     first = _probe(0.0, solve(1.0, 1.0))
     if not first.design.result.ok:
-        return first.design, True
+        return first.design
     law, found = on_host(first.design.controller), [((0, 0), first)]
+    if law.plant is None:
+        raise JaxdelayError("max_sensitivity needs a model to measure Ms on. Leave the safeguards on.")
     if first.sensitivity > bound:
         ways = EFFORT if law.observer is None else EITHER
         found = [(way, one) for way in ways if (one := _along(solve, way, first, bound)) is not None]
     if not found:
-        return first.design, False
+        code: Any = np.asarray(failure, np.int32)
+        return replace(first.design, result=Result(code, type(failure)))
     if len(found) > 1:
-        assert law.plant is not None
         price = _mean_cost(law.plant, Q, R)
         found.sort(key=lambda pair: price(pair[1].design))
     way, best = found[0]
     detuning = Detuning(bound, best.sensitivity, first.sensitivity, *np.exp(best.step * np.array(way)))
     report: Any = best.design.report
     caution = report.caution or Caution(loop=Robustness(np.inf), optimum=Robustness(np.inf))
-    return replace(best.design, report=replace(report, caution=caution._replace(detuning=detuning))), True
+    return replace(best.design, report=replace(report, caution=caution._replace(detuning=detuning)))
 
 
 def _probe(step: float, design: Design) -> _Probe:

@@ -20,6 +20,7 @@ class Goal:
     integral_weight: Square | None
     integral: tuple[int, ...] = dataclasses.field(metadata=STATIC)
     basis_size: int | None = dataclasses.field(metadata=STATIC)
+    caution: float = dataclasses.field(default=1.0, metadata=STATIC)
 
     @property
     def weights(self) -> dict[str, Square | None]:
@@ -33,7 +34,7 @@ class Goal:
             "basis_size": self.basis_size,
         }
         return (
-            lqg(plant, caution=noise, throw=False, **options)
+            lqg(plant, caution=self.caution * noise, throw=False, **options)
             if filtered
             else lqr(plant, throw=False, **options)
         )

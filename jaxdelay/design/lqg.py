@@ -146,14 +146,14 @@ def lqg(
 
         return cautious(optimal, plant, Q, R, LqgStatus.UNSAFE)
 
+    def scaled(effort: float, factor: float) -> Design:
+        return safe(effort * R, factor * caution)
+
     with eagerly(given) if plant.evidence or max_sensitivity is not None else contextlib.nullcontext():
         if max_sensitivity is None:
             design = safe(R, caution)
         else:
-            bound = checked_bound(max_sensitivity, given)
-            design, met = detuned(lambda effort, factor: safe(effort * R, factor * caution), bound, Q, R)
-            if not met:
-                design = replace(design, result=Result(np.asarray(LqgStatus.TOO_SENSITIVE), LqgStatus))
+            design = detuned(scaled, checked_bound(max_sensitivity, given), Q, R, LqgStatus.TOO_SENSITIVE)
     return design.result.raise_if_failed(design) if throw else design
 
 

@@ -10,7 +10,9 @@ from .. import checks
 from ..compiled.staging import eagerly
 from ..data.readings import BadReadings, screened
 from ..data.resampling import as_runs
+from ..design.detuning import checked_bound, detuned
 from ..design.goal import Goal
+from ..design.lqg import LqgStatus
 from ..learning.integrals import integrals
 from ..learning.iteration import policy_iteration
 from ..learning.models.survey import Survey
@@ -45,6 +47,7 @@ def learn(
     setpoint: ArrayLike | None = None,
     integral: Any = (),
     integral_weight: ArrayLike | None = None,
+    max_sensitivity: float | None = None,
     open_loop: bool | None = None,
     safeguards: Safeguards | None = Safeguards(),
     throw: bool = True,
@@ -70,6 +73,7 @@ def learn(
         setpoint: The values to regulate the columns to. By default it is the origin if the log shows no
             offset, and otherwise the equilibrium nearest the log's mean.
         integral, integral_weight: Integral action on some of the columns, as in `lqr`.
+        max_sensitivity: A bound on Ms on the fitted plant, which is met as in `lqg`.
         open_loop: Whether the log was taken without feedback. It is assumed for step inputs only.
         safeguards: Which safeguards of the state route are on. None is the paper to the letter.
         throw: Whether a refusal raises. Otherwise it shows in `design.result`.
@@ -86,6 +90,7 @@ def learn(
     Q, R = checks.weights(Q, R, runs[0].xs.shape[1], runs[0].us.shape[1])
     integral, integral_weight = integral_action(integral, integral_weight, Q, len(R))
     goal = Goal(Q, R, integral_weight, integral, basis_size)
+    bound = None if max_sensitivity is None else checked_bound(max_sensitivity, runs, goal, request, initial)
     # A basis size also serves the design on the outputs route, where other arguments call for that.
     sized = basis_size is not None and method is None and order is None and runs[0].loads is None
     state = method in METHODS or sized or initial is not None or safeguards != Safeguards()
@@ -104,7 +109,7 @@ def learn(
         with eagerly():
             return Regression.of_fit(*fitted()) if tau is None else Regression.of_integrals(built())
 
-    def solve(effort: Any) -> Design:
+    def solve(goal: Goal, effort: Any) -> Design:
         options: Any = {
             "initial": initial,
             "setpoint": setpoint,
@@ -118,16 +123,26 @@ def learn(
         vague = found._replace(failed=found.status == LearnStatus.DELAY_NOT_FOUND)
         return dataclasses.replace(design, result=Finding.first(vague, design.result.outcome))
 
-    route, design = Route(runs, request, "state" if state else method, regression), None
-    if route.whole_state:
-        design = (
-            from_state(route, solve, goal, may_back_off=method in (None, "paired"))
-            if safeguards and safeguards.verify
-            else solve(1.0)
-        )
-    if design is None:
+    route = Route(runs, request, "state" if state else method, regression)
+
+    def designed(goal: Goal) -> Design:
+        if route.whole_state:
+            if not (safeguards and safeguards.verify):
+                return solve(goal, 1.0)
+            back_off = method in (None, "paired")
+            if (
+                design := from_state(route, functools.partial(solve, goal), goal, may_back_off=back_off)
+            ) is not None:
+                return design
         with one_thread():
-            design = from_outputs(route, goal)
+            return from_outputs(route, goal)
+
+    def scaled(effort: float, noise: float) -> Design:
+        return designed(dataclasses.replace(goal, R=effort * goal.R, caution=float(noise)))
+
+    design = (
+        designed(goal) if bound is None else detuned(scaled, bound, goal.Q, goal.R, LqgStatus.TOO_SENSITIVE)
+    )
     design = _reporting(design, bad_readings) if any(bad_readings) else design
     return design.result.raise_if_failed(design) if throw else design
 

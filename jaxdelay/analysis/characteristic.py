@@ -12,6 +12,7 @@ from .. import checks
 from ..linear.basis import Kernel, gauss, legendre
 from ..linear.controller import Controller
 from ..linear.plant import DelaySystem
+from .control_flow import scan
 
 Scalar = Complex[Array, ""]
 Matrix = Complex[Array, "size size"]
@@ -51,19 +52,6 @@ def laplace(kernel: Kernel, s: Points) -> Matrices:
         fast[..., None], xp.moveaxis(bessel, 0, -1) * np.sqrt(2 * np.arange(size) + 1), by_gauss
     )
     return xp.tensordot((moments * widths[:, None] ** 0.5).reshape(*np.shape(s), -1), kernel.weights, 1)
-
-
-def scan[Carry](
-    step: Callable[[Carry, Any], tuple[Carry, Any]], carry: Carry, items: np.ndarray
-) -> tuple[Carry, Any]:
-    """`lax.scan`, or the same loop on the host if nothing that is carried is traced."""
-    if checks.namespace(carry) is jnp:
-        return jax.lax.scan(step, carry, items)
-    outputs = []
-    for item in items:
-        carry, output = step(carry, item)
-        outputs.append(output)
-    return carry, np.array(outputs)
 
 
 def blocks(plant: DelaySystem, law: Controller, s: Points) -> tuple[Matrices, Matrices, Matrices]:

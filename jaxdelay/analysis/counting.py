@@ -65,11 +65,12 @@ def roots_beyond(
     low, high = min(distance.min(), 1 / span) / 4 + 1e-100, 100 * (size + band + abs(hints).max())
     if not high < 1e100:
         return None
+    sharp = distance < 0.5 * hints.imag
     omega = np.concatenate(
         [
             np.arange(0, 2 * band, 0.5 / span),
             np.geomspace(low, high, int(2 * np.log(high / low))),
-            abs(hints.imag[:, None] + distance[:, None] * _BESIDE).reshape(-1),
+            abs(hints.imag[sharp, None] + distance[sharp, None] * _BESIDE).reshape(-1),
         ]
     )
     omega = np.unique(omega)

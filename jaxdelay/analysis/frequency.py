@@ -55,7 +55,7 @@ def block_length(plant: DelaySystem) -> int:
 
 @functools.partial(jax.jit, static_argnames="loop")
 def _responses(plant: DelaySystem, law: Controller, loop: bool, omega: Float[Array, " length"]) -> Matrices:
-    return (_loop_gain if loop else transfer)(plant, law, omega)
+    return (loop_gain if loop else transfer)(plant, law, omega)
 
 
 def transfer(plant: DelaySystem, law: Controller, omega: Frequencies) -> Matrices:
@@ -65,7 +65,8 @@ def transfer(plant: DelaySystem, law: Controller, omega: Frequencies) -> Matrice
     return states if plant.C is None else product(plant.C, states)
 
 
-def _loop_gain(plant: DelaySystem, law: Controller, omega: Frequencies) -> Matrices:
+def loop_gain(plant: DelaySystem, law: Controller, omega: Frequencies) -> Matrices:
+    """L, broken at the plant's input."""
     open_loop, B, K, _ = _parts(plant, law, omega)
     own = _into_plant(plant, B)
     return product(K, solve(open_loop + product(B - own, K), own))
@@ -119,6 +120,9 @@ def frequency_grid(poles: Complex[Any, " poles"], span: Float[Any, ""]) -> Float
     A response varies on the scale of the distance to the nearest pole, and with the phases of the delays.
     """
     xp, sizes = checks.namespace(poles, span), abs(poles)
+    if xp is np:
+        # The wide grid is fine enough for the others, but a compiled program cannot leave them out.
+        poles = poles[abs(poles.real) < 0.3 * poles.imag]
     # Each pole has its own angles, so that its points fall between those of its conjugate and its twins.
     angles = np.pi * (np.arange(24) + 0.1 + 0.8 * (0.618 * np.arange(len(poles))[:, None] % 1)) / 24
     near = abs(poles.imag[:, None] + poles.real[:, None] / np.tan(angles)).reshape(-1)

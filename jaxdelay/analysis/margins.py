@@ -9,21 +9,20 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Bool, Complex, Float
 
 from .. import checks
 from ..linear.controller import Controller
 from ..linear.design import as_table
 from ..linear.lifting import Lifting
-from ..linear.model import closed_loop
-from ..linear.plant import DelaySystem, known, require_plant
+from ..linear.plant import DelaySystem, known, on_host, require_plant
 from ..linear.wiring import own_part, state_feedback
 from ..results import JaxdelayError, Result, Status
 from .characteristic import derivative, moving_root
 from .crossing import first_crossing
 from .crossovers import classical_margins
-from .frequency import complementary, frequency_grid, in_blocks
-from .peaks import largest_gain, peak_frequency
+from .frequency import complementary, in_blocks
+from .peaks import compiled_grid, largest_gain, peak_frequency, survey
 from .roots import rightmost
 
 
@@ -113,7 +112,12 @@ def margins(
     require_plant(plant)
     if not plant.m:
         raise JaxdelayError("The plant has no inputs, so there is no loop to break. Use critical_delay.")
-    return _of_stable_loop(_margins, plant, controller, basis_size, throw, allow_unstable)
+    checks.require_doubles("The analysis of a loop")
+    plant, law = on_host(state_feedback(plant, controller))
+    if (surveyed := survey(plant, law, basis_size)) is None:
+        return _of_stable_loop(_compiled_margins, plant, law, basis_size, throw, allow_unstable)
+    stable, grid = surveyed
+    return _answer(lambda _: _margins(plant, law, grid, stable), None, stable | allow_unstable, throw)
 
 
 def critical_delay(
@@ -128,25 +132,27 @@ def critical_delay(
         raise JaxdelayError(
             "critical_delay stretches point delays only. Use stability_chart over the kernel's window."
         )
-    return _of_stable_loop(_critical_delay, plant, controller, basis_size, throw)
+    return _of_stable_loop(_critical_delay, *state_feedback(plant, controller), basis_size, throw)
 
 
 def _of_stable_loop[T](
     kernel: Callable[..., T],
     plant: DelaySystem,
-    controller: Any,
+    law: Controller,
     basis_size: int | None,
     throw: bool,
     allow_unstable: bool = False,
 ) -> T:
-    plant, law = state_feedback(plant, controller)
     first, lifting = rightmost(known(plant), known(law), 1, basis_size, throw)
     stable = first[0].real < 0
-    answered = first[0] == first[0] if allow_unstable else stable
-    if throw:
-        lifting = Result(~answered * 1, MarginStatus).raise_if_failed(lifting)
-    answer = kernel(plant, law, lifting, stable)
-    xp = checks.namespace(answer, stable)
+    answered = first[0].real < np.inf if allow_unstable else stable
+    return _answer(lambda lifting: kernel(plant, law, lifting, stable), lifting, answered, throw)
+
+
+def _answer[T](compute: Callable[[Any], T], lifting: Lifting | None, answered: Any, throw: bool) -> T:
+    """`compute(lifting)` where the loop has an answer, and otherwise an error or NaN."""
+    answer = compute(Result(~answered * 1, MarginStatus).raise_if_failed(lifting) if throw else lifting)
+    xp = checks.namespace(answer, answered)
     return jax.tree.map(lambda value: xp.where(answered, value, np.nan)[()], answer)
 
 
@@ -171,20 +177,24 @@ def _critical_delay(plant: DelaySystem, law: Controller, lifting: Lifting, _: An
 
 
 @jax.jit
-def _margins(plant: DelaySystem, law: Controller, lifting: Lifting, stable: Bool[Array, ""]) -> Margins:
-    fixed, lifting = jax.lax.stop_gradient(((plant, law), lifting))
-    grid = frequency_grid(jnp.linalg.eigvals(closed_loop(*fixed, lifting)), lifting.span)
-    T = in_blocks(functools.partial(complementary, *fixed), grid, plant)
-    classical = classical_margins((plant, law), grid, T, stable)
+def _compiled_margins(
+    plant: DelaySystem, law: Controller, lifting: Lifting, stable: Bool[Array, ""]
+) -> Margins:
+    return _margins(plant, law, compiled_grid(plant, law, lifting), stable)
 
+
+def _margins(
+    plant: DelaySystem, law: Controller, grid: Float[Any, " points"], stable: Bool[Any, ""]
+) -> Margins:
+    xp, fixed = checks.namespace(grid), known((plant, law))
+    T = in_blocks(functools.partial(complementary, *fixed), grid, plant)
     # T, T - I/2 and T - I have the sizes of T, S - I/2 and S, and at high frequency T vanishes.
     shifts = np.array([0, 0.5, 1])
 
-    def sizes(loop: tuple[DelaySystem, Controller], omega: Float[Array, "3 *points"]) -> Array:
-        T = complementary(*loop, omega)
-        return largest_gain(T - shifts.reshape(3, *[1] * (T.ndim - 1)) * np.eye(plant.m))
+    def sizes(T: Complex[Any, "#3 points m m"]) -> Float[Any, "3 points"]:
+        return largest_gain(T - shifts[:, None, None, None] * np.eye(plant.m))
 
-    on_grid = largest_gain(T - shifts[:, None, None, None] * np.eye(plant.m))
-    peaks = sizes((plant, law), peak_frequency(functools.partial(sizes, fixed), grid, on_grid))
-    Mt, centred, Ms = jnp.where(stable, jnp.maximum(peaks, shifts), np.inf)
-    return Margins(*classical, Ms, Mt, 1 / centred)
+    omega = peak_frequency(lambda omega: sizes(complementary(*fixed, omega)), grid, sizes(T))
+    peaks = sizes(complementary(plant, law, omega[:, None]))[:, 0]
+    Mt, centred, Ms = xp.where(stable, xp.maximum(peaks, shifts), np.inf)
+    return Margins(*classical_margins(plant, law, grid, T, stable), Ms, Mt, 1 / centred)  # type: ignore[call-arg]

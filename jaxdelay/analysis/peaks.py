@@ -16,7 +16,8 @@ from ..linear.model import closed_loop
 from ..linear.plant import DelaySystem, known, on_host, require_plant
 from ..linear.wiring import state_feedback
 from ..results import JaxdelayError, is_traced
-from .characteristic import Matrices, scan
+from .characteristic import Matrices
+from .control_flow import largest, scan
 from .counting import roots_beyond
 from .frequency import Frequencies, complementary, frequency_grid, in_blocks, transfer
 from .roots import first_lifting, rightmost
@@ -56,8 +57,8 @@ def _norm(
     """The peak and its frequency. By the envelope theorem, the peak's derivative needs none of that."""
     checks.require_doubles("The analysis of a loop")
     fixed: tuple[DelaySystem, Controller] = known((plant, law))
-    if not is_traced(fixed) and (survey := _survey(*fixed, basis_size)) is not None:
-        stable, grid = survey
+    if (surveyed := survey(*fixed, basis_size)) is not None:
+        stable, grid = surveyed
         if not stable:
             return np.float64(np.inf), np.float64(np.nan)
         omega = _peak_on(response, *fixed, grid)
@@ -66,30 +67,41 @@ def _norm(
     return _compiled_norm(response, plant, law, lifting, first[0].real)
 
 
-def _survey(
+def survey(
     plant: DelaySystem, law: Controller, basis_size: int | None
-) -> tuple[bool, Float[np.ndarray, " points"]] | None:
+) -> tuple[np.bool_, Float[np.ndarray, " points"]] | None:
     """Whether the loop is stable, by the argument principle, and a grid that follows its responses.
 
     However sharp a resonance is, it turns the phase of det Δ by half a turn, so the count's points find it.
+    The result is None for a loop that is traced, or has a root too near the axis to count.
     """
+    if is_traced(plant, law):
+        return None
     lifting = first_lifting(plant, law, 1, basis_size)
     poles = np.linalg.eigvals(closed_loop(plant, law, lifting)).astype(complex)
     # A root on the axis must not pass as stable through rounding.
     edge = -1e-13 * abs(poles).max()
+    if (abs(poles.real) <= -edge).any():
+        return None
     if not lifting.size:
-        return (True, frequency_grid(poles, 0.0)) if poles.real.max() < edge else (False, np.zeros(0))
-    count = roots_beyond(plant, law, edge, poles, lifting)
-    return count and (not count.roots, np.union1d(count.omega[1:], frequency_grid(poles, lifting.span)))
+        return poles.real.max() < 0, frequency_grid(poles, 0.0)
+    if (count := roots_beyond(plant, law, edge, poles, lifting)) is None:
+        return None
+    return np.bool_(not count.roots), np.union1d(count.omega[1:], frequency_grid(poles, lifting.span))
+
+
+def compiled_grid(plant: DelaySystem, law: Controller, lifting: Lifting) -> Float[Array, " points"]:
+    """What a compiled program has in place of `survey`, given a lifting that resolves the rightmost root."""
+    plant, law, lifting = jax.lax.stop_gradient((plant, law, lifting))
+    return frequency_grid(jnp.linalg.eigvals(closed_loop(plant, law, lifting)), lifting.span)
 
 
 @functools.partial(jax.jit, static_argnames="response")
 def _compiled_norm(
     response: Response, plant: DelaySystem, law: Controller, lifting: Lifting, abscissa: Float[Array, ""]
 ) -> tuple[Float[Array, ""], Float[Array, ""]]:
-    fixed, lifting = jax.lax.stop_gradient(((plant, law), lifting))
-    grid = frequency_grid(jnp.linalg.eigvals(closed_loop(*fixed, lifting)), lifting.span)
-    peak = largest_gain(response(plant, law, omega := _peak_on(response, *fixed, grid)))
+    omega = _peak_on(response, *jax.lax.stop_gradient((plant, law)), compiled_grid(plant, law, lifting))
+    peak = largest_gain(response(plant, law, omega))
     return jnp.select([abscissa < 0, abscissa >= 0], [peak, np.inf], np.nan), omega
 
 
@@ -138,12 +150,7 @@ def peak_frequency(
     xp, curves = checks.namespace(grid, values), values.shape[:-1]
     around = xp.pad(values, [(0, 0)] * len(curves) + [(1, 1)])
     rank = xp.where((values >= around[..., :-2]) & (values >= around[..., 2:]), values, -1)
-    # XLA's fast selection is for single precision, which is enough to rank them.
-    chosen = (
-        np.argsort(-rank)[..., :_CANDIDATES]
-        if xp is np
-        else jax.lax.top_k(rank.astype(np.float32), _CANDIDATES)[1]
-    )
+    chosen = largest(rank, _CANDIDATES)
     # The size is even in the frequency, so a peak at zero lies between the first point and its mirror image.
     ends = xp.concatenate([-grid[1:2], grid, grid[-1:]])
     low, high = ends[chosen], ends[chosen + 2]

@@ -63,7 +63,8 @@ class PidReport(Report):
     Attributes:
         cost: The integrated squared error after a unit load step at the input, summed over inputs and outputs.
         sensitivity: Ms.
-        bound: The bound on Ms, which is below the user's where a fit's evidence demands that.
+        bound: The bound on Ms.
+        cautious: Whether a fit's evidence made that bound tighter than the user's.
     """
 
     kp: Float[np.ndarray, "*loops"]
@@ -73,12 +74,14 @@ class PidReport(Report):
     cost: float
     sensitivity: float
     bound: float
+    cautious: bool = False
 
     def rows(self) -> list[tuple[str, str]]:
+        reason = ", since a bolder PID is not safe on the log's evidence" * self.cautious
         return [
             *((name, in_words(getattr(self, name))) for name in ("kp", "ki", "kd", "filter")),
             ("Ti, Td", f"{in_words(self.kp / self.ki)}, {in_words(self.kd / self.kp)}"),
-            ("Ms", f"{self.sensitivity:.4g}, of at most {self.bound:.4g}"),
+            ("Ms", f"{self.sensitivity:.4g}, of at most {self.bound:.4g}{reason}"),
             ("load cost", f"{self.cost:.4g}, the integrated squared error after a unit step at the input"),
         ]
 
@@ -140,7 +143,7 @@ def _safe(first: Design, plant: DelaySystem, model: DelaySystem, bound: float, d
         if not design.result.ok:
             break
         if trial(design, True).loop.safe:
-            return design
+            return replace(design, report=replace(design.report, cautious=step > 0))  # type: ignore[call-arg]
     return replace(first, result=Result(np.asarray(PidStatus.UNSAFE), PidStatus))  # type: ignore[arg-type]
 
 

@@ -1,5 +1,6 @@
 """The exact characteristic matrix of a loop, and Newton's method on its determinant."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -30,10 +31,10 @@ def lag(s: Points, tau: Float[Array, " delays"]) -> Complex[Array, "*points dela
 
 def laplace(kernel: Kernel, s: Points) -> Matrices:
     """∫ kernel(θ) exp(sθ) dθ, for any s."""
-    xp, basis, size = checks.namespace(kernel, s), kernel.basis, kernel.basis.size
+    basis, size = kernel.basis, kernel.basis.size
     if not size:
         return np.zeros(np.shape(s) + kernel.weights.shape[1:], complex)
-    ends, widths = basis.ends, basis.widths
+    xp, ends, widths = checks.namespace(kernel, s), basis.ends, basis.widths
     nodes, weights = gauss(2 * size + 32)
     waves = lag(s, (ends[:, None] - widths[:, None] * nodes).reshape(-1)).reshape(-1, len(nodes))
     by_gauss = (waves @ (weights[:, None] * legendre(nodes, size))).reshape(*np.shape(s), len(ends), size)
@@ -56,7 +57,7 @@ def laplace(kernel: Kernel, s: Points) -> Matrices:
 
 def blocks(plant: DelaySystem, law: Controller, s: Points) -> tuple[Matrices, Matrices, Matrices]:
     """(A, B, K) at the frequency s, for the state [x; integrators]: x' = A x + B u and u = -K x - Ku u."""
-    xp, lags = checks.namespace(plant, law, s), lag(s, plant.tau)
+    lags = lag(s, plant.tau)
 
     def delayed(matrices: Array) -> Matrices:
         return product(lags[..., None, :], matrices.reshape(len(matrices), -1)).reshape(
@@ -69,7 +70,7 @@ def blocks(plant: DelaySystem, law: Controller, s: Points) -> tuple[Matrices, Ma
         return A, B, K
 
     def padded(matrices: Matrices, rows: int, columns: int) -> Matrices:
-        return xp.pad(matrices, [(0, 0)] * np.ndim(s) + [(0, rows), (0, columns)])
+        return checks.namespace(matrices).pad(matrices, [(0, 0)] * np.ndim(s) + [(0, rows), (0, columns)])
 
     own = np.eye(extra, plant.n + extra, plant.n)
     integrate = own.T @ np.eye(plant.n + extra)[list(law.integral)]
@@ -101,9 +102,9 @@ def product(left: Matrices, right: Matrices) -> Matrices:
     """left @ right. Batches of tiny products run far faster as elementwise work than as library calls."""
     if not 0 < right.shape[-2] <= 4:
         return left @ right
-    if checks.namespace(left, right) is jnp:
-        return (left[..., None] * right[..., None, :, :]).sum(-2)
-    return sum(left[..., k, None] * right[..., k, None, :] for k in range(right.shape[-2]))
+    if isinstance(left, np.ndarray) and isinstance(right, np.ndarray):
+        return functools.reduce(np.add, (left[..., k, None] * right[..., k, None, :] for k in range(left.shape[-1])))
+    return (left[..., None] * right[..., None, :, :]).sum(-2)
 
 
 def determinant(matrix: Matrices) -> Points:

@@ -60,16 +60,12 @@ def roots_beyond(
     """
     span, band = lifting.span, lifting.size / lifting.widest
     order, distance = plant.n + len(law.integral), abs(hints.real - edge)
-    # From here on s outweighs all other terms together.
-    size = abs(characteristic(plant, law, edge + 1j * np.arange(3) / span)).sum((1, 2)).max()
-    low, high = min(distance.min(), 1 / span) / 4 + 1e-100, 100 * (size + band + abs(hints).max())
-    if not high < 1e100:
-        return None
+    low, high = min(distance.min(), 1 / span) / 4 + 1e-100, 1e3 * order * (band + abs(hints).max())
     sharp = distance < 0.5 * hints.imag
     omega = np.concatenate(
         [
             np.arange(0, 2 * band, 0.5 / span),
-            np.geomspace(low, high, int(2 * np.log(high / low))),
+            np.exp(np.arange(np.log(low), np.log(high), 0.4)),
             abs(hints.imag[sharp, None] + distance[sharp, None] * _BESIDE).reshape(-1),
         ]
     )
@@ -77,13 +73,19 @@ def roots_beyond(
 
     def logarithm(omega: Float[np.ndarray, " points"]) -> Complex[np.ndarray, " points"]:
         """Of det Δ over a polynomial of its degree, whose roots all lie on the left."""
-        parts = np.array_split(edge + 1j * omega, 1 + len(omega) * (order + plant.m) ** 2 // _MOST_ENTRIES)
+        length = 1 + _MOST_ENTRIES // (order + plant.m) ** 2
+        parts = (edge + 1j * omega[k : k + length] for k in range(0, len(omega), length))
         with np.errstate(all="ignore"):
             values = np.concatenate([_log_determinant(characteristic(plant, law, s)) for s in parts])
         return values - order * np.log(1j * omega + band)
 
     values = logarithm(omega)
-    while len(omega) < _MOST_POINTS and np.isfinite(values).all():
+    while len(omega) < _MOST_POINTS and omega[-1] < 1e100 and np.isfinite(values).all():
+        # At the far end s must outweigh all other terms together.
+        if abs(np.exp(min(values[-1].real, 1) + 1j * values[-1].imag) - 1) > 0.05:
+            added = omega[-1] * np.exp(0.4 * np.arange(1, 30))
+            omega, values = np.append(omega, added), np.append(values, logarithm(added))
+            continue
         steps = np.diff(values)
         turns = (steps.imag + np.pi) % (2 * np.pi) - np.pi
         # A double root between two points turns the phase fully, and shows only in their neighbours' sizes.

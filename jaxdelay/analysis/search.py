@@ -19,7 +19,8 @@ from .characteristic import Scalar, blocks, laplace, log_slopes, polish
 
 # Further left than this, in units of one over the longest lag, exp(-s tau) swamps double precision.
 DEPTH = 25.0
-_CIRCLE = np.exp(2j * np.pi * (np.arange(16) + 0.5) / 16)
+# Points of the trapezoidal rule round a root.
+_CIRCLE = 16
 _traced_eigenvalues = one_at_a_time(jnp.linalg.eigvals)
 
 
@@ -141,28 +142,31 @@ def _clusters(
     Rounding blurs a root of multiplicity k by its k-th root. Just outside the blur, contour integrals of
     (log det Δ)' give the number of roots and their mean to many digits. Without such a circle the number is 0.
     """
-    slopes = jax.vmap(log_slopes, (None, None, 0))
-    scale = jnp.maximum(abs(roots), rate)
-    nearest = 1e-7 * jnp.where(roots == 0, 1e-7 * scale, abs(roots))
-    first, _, noise = slopes(plant, law, roots + nearest * _CIRCLE[0])
-    sharp = noise < 1e-3
-    simple = sharp & (abs(first * nearest * _CIRCLE[0] - 1) < 0.1)
+    scale, powers = jnp.maximum(abs(roots), rate), np.arange(1, 4)[:, None]
 
     def widen(carry: tuple[Array, ...]) -> tuple[Array, ...]:
-        pending, radius, number, shift = carry
-        radius = jnp.where(pending, 2.5 * radius, radius)
-        offsets = _CIRCLE[:, None] * radius
-        first, _, noise = jax.lax.map(lambda offset: slopes(plant, law, roots + offset), offsets)
-        inside, mean, square = ((first * offsets**power).mean(0) for power in (1, 2, 3))
-        whole, mean, noise = jnp.round(inside.real), mean / inside, noise.max(0)
+        points, pending, radius, number, shift, sharp = carry
+
+        def add(k: Array, sums: tuple[Array, Array]) -> tuple[Array, Array]:
+            offset = radius * jnp.exp(2j * np.pi * (k + 0.5) / _CIRCLE)
+            first, _, noise = jax.vmap(log_slopes, (None, None, 0))(plant, law, roots + offset)
+            return sums[0] + first * offset**powers / points, jnp.maximum(sums[1], noise)
+
+        (inside, mean, square), noise = jax.lax.fori_loop(0, points, add, (0 * roots * powers, 0 * radius))
+        whole, mean = jnp.round(inside.real), mean / inside
+        # One point settles the usual case: a simple root that Newton's method has found sharply.
+        sharp = jnp.where(points == 1, noise < 1e-3, sharp)
         # Roots that lie further apart than rounding explains are not one.
         close = abs(square / inside - mean**2) < noise * radius**2 + (1e-4 * scale) ** 2
-        clear = pending & (noise < 0.1) & (abs(inside - whole) < 0.02) & (whole > 0) & close
+        clear = jnp.where(points == 1, sharp & (whole == 1), (noise < 0.1) & (whole > 0) & close)
+        clear &= pending & (abs(inside - whole) < 0.02)
         number, shift = jnp.where(clear, whole, number), jnp.where(clear, mean, shift)
-        return pending & ~clear & (radius < scale), radius, number, shift
+        pending &= ~clear & (radius < scale)
+        return jnp.array(_CIRCLE), pending, jnp.where(pending, 2.5 * radius, radius), number, shift, sharp
 
-    start = reached & ~simple, nearest / 2.5, 1.0 * simple, 0 * roots
-    _, radius, number, shift = jax.lax.while_loop(lambda carry: carry[0].any(), widen, start)
+    nearest = 1e-7 * jnp.where(roots == 0, 1e-7 * scale, abs(roots))
+    start = jnp.array(1), reached, nearest, 0 * scale, 0 * roots, reached
+    _, _, radius, number, shift, sharp = jax.lax.while_loop(lambda carry: carry[1].any(), widen, start)
     centres = jnp.where(sharp | (roots == 0), roots, roots + shift)
     # A circle that holds a root's conjugate too is centred on the real axis. It must not hide the origin.
     centres = jnp.where(~sharp & (abs(centres.imag) < radius / 4), centres.real, centres)

@@ -39,7 +39,9 @@ class Process(NamedTuple):
 
         time, gain = between(0.1, 1000), between(0.1, 10) * rng.choice([-1, 1])
         lags = time * np.append(1, np.sort(between(0.03, 1, rng.integers(4)))[::-1])
-        ratio = {"lag dominant": (0.02, 0.2), "balanced": (0.2, 2), "delay dominant": (2, 20)}.get(kind, (0.1, 2))
+        ratio = {"lag dominant": (0.02, 0.2), "balanced": (0.2, 2), "delay dominant": (2, 20)}.get(
+            kind, (0.1, 2)
+        )
         delay, zero = time * between(*ratio), 0.0
         if kind == "inverse response":
             lags, zero = np.append(time, time * between(0.1, 1)), time * between(0.1, 2)
@@ -106,7 +108,9 @@ def brute_force(process, smith=False):
     """(kp, Ti, Td) of the least cost by differential evolution, alone or inside a Smith predictor."""
     s = 1j * process.frequencies(500)
     prompt, late = process.without_delay(s), np.exp(-s * process.delay)
-    unit = np.array([np.sign(process.gain) / abs(process.without_delay(0.5j / process.time)), *[process.time] * 2])
+    unit = np.array(
+        [np.sign(process.gain) / abs(process.without_delay(0.5j / process.time)), *[process.time] * 2]
+    )
 
     def score(logarithms):
         L = pid(s, *(np.exp(logarithms) * unit[:, None])[..., None]) * prompt
@@ -117,7 +121,12 @@ def brute_force(process, smith=False):
 
     options = {"vectorized": True, "updating": "deferred", "polish": False, "tol": 0, "atol": 2e-4, "rng": 0}
     found = scipy.optimize.differential_evolution(
-        score, np.log([(1e-3, 300), (1e-3, 30), (1e-4, 30)]), strategy="rand1bin", popsize=10, recombination=0.9, **options
+        score,
+        np.log([(1e-3, 300), (1e-3, 30), (1e-4, 30)]),
+        strategy="rand1bin",
+        popsize=10,
+        recombination=0.9,
+        **options,
     )
     return np.exp(found.x) * unit
 
@@ -154,7 +163,8 @@ def optimum(process):
 
 def compared(process):
     plant, rule = process.plant, skogestad_at_bound(process)
-    R = 1e-4 * abs(process.without_delay(1j / process.time)) ** 2
+    # The input is cheap at the frequencies that the dead time allows, as it is for the others.
+    R = 1e-4 * abs(process.without_delay(1j / (process.delay + process.zero))) ** 2
     controllers = {
         "tuned PID": response(jd.tune_pid(plant, max_sensitivity=MS).controller),
         "Skogestad": lambda s: pid(s, *rule),

@@ -103,7 +103,9 @@ def product(left: Matrices, right: Matrices) -> Matrices:
     if not 0 < right.shape[-2] <= 4:
         return left @ right
     if isinstance(left, np.ndarray) and isinstance(right, np.ndarray):
-        return functools.reduce(np.add, (left[..., k, None] * right[..., k, None, :] for k in range(left.shape[-1])))
+        return functools.reduce(
+            np.add, (left[..., k, None] * right[..., k, None, :] for k in range(left.shape[-1]))
+        )
     return (left[..., None] * right[..., None, :, :]).sum(-2)
 
 

@@ -13,7 +13,7 @@ from ..design.detuning import checked_bound
 from ..linear.classical import FILTER_RATIO, pid
 from ..linear.controller import Controller
 from ..linear.design import Design, Report, in_words
-from ..linear.plant import DelaySystem, on_host
+from ..linear.plant import DelaySystem, on_host, with_evidence
 from ..linear.resolution import require_liftable
 from ..results import JaxdelayError, Result, Status
 from .characteristic import characteristic, determinant, invert, product
@@ -38,6 +38,8 @@ _INTEGRAL_TIMES = 0.01, 0.03, 0.1, 0.3, 1, 3, 10, 40
 _DERIVATIVE_TIMES = 0.003, 0.03, 0.1, 0.3, 1, 3
 _STARTS = 4
 _BACK_OFFS = 8
+# Optimal state feedback can have Ms = 1, which a PID approaches only as its gain vanishes.
+_LEAST_BOUND = 1.2
 
 
 class PidStatus(Status):
@@ -108,16 +110,40 @@ def tune_pid(
             f"tune_pid pairs each input with an output, but the plant has {plant.m} inputs and {plant.p} "
             "outputs. Choose the outputs with plant.replaced(C=...)."
         )
-    design, model = _tuned(plant, plant, bound, derivative), plant
+    design, model = _limited(plant, bound, derivative)
     if plant.evidence is not None:
-        if design.result.code == PidStatus.UNBOUNDED:
-            model = _with_hold(plant, float(plant.evidence.tick))
-            design = _tuned(plant, model, bound, derivative)
         design = _safe(design, plant, model, bound, derivative)
     if throw and design.result.code == PidStatus.TOO_SENSITIVE:
         report: Any = design.report
         raise JaxdelayError(f"{design.result.message} The least Ms found is {report.sensitivity:.3g}.")
     return design.result.raise_if_failed(design) if throw else design
+
+
+def rival(plant: DelaySystem, outputs: list[int], Ms: float) -> tuple[Design, bool]:
+    """The best PID on some of the outputs at this Ms, or else at the least, and whether it is safe on any evidence."""
+    if len(outputs) < plant.m:
+        raise JaxdelayError("The plant has more inputs than outputs.")
+    read = np.eye(plant.p)[outputs]
+    seen = with_evidence(plant.replaced(C=read @ plant.output_matrix, disturbance=None), plant.evidence)
+    design: Any = _limited(seen, max(Ms, _LEAST_BOUND), True)[0]
+    if design.result.code != PidStatus.TOO_SENSITIVE:
+        design.result.raise_if_failed(None)
+    gains = (np.atleast_1d(getattr(design.report, name))[:, None] * read for name in ("kp", "ki", "kd"))
+    design = replace(design, controller=pid(*gains, plant=plant))
+    return design, plant.evidence is None or _is_safe(design, plant)
+
+
+def _limited(plant: DelaySystem, bound: float, derivative: bool) -> tuple[Design, DelaySystem]:
+    """The design and the model that it was tuned on. Where nothing else limits a fit's gain, its tick does."""
+    design = _tuned(plant, plant, bound, derivative)
+    if plant.evidence is None or design.result.code != PidStatus.UNBOUNDED:
+        return design, plant
+    model = _with_hold(plant, float(plant.evidence.tick))
+    return _tuned(plant, model, bound, derivative), model
+
+
+def _is_safe(design: Design, plant: DelaySystem) -> bool:
+    return bool(Trial(plant, np.eye(plant.p), np.eye(plant.m))(design, True).loop.safe)
 
 
 def _with_hold(plant: DelaySystem, tick: float) -> DelaySystem:
@@ -137,12 +163,11 @@ def _safe(first: Design, plant: DelaySystem, model: DelaySystem, bound: float, d
     """The first design, or else one under an ever tighter bound, that is safe on the plant's evidence."""
     if not first.result.ok:
         return first
-    trial = Trial(plant, np.eye(plant.p), np.eye(plant.m))
     for step in range(_BACK_OFFS):
         design = _tuned(plant, model, 1 + (bound - 1) * 0.7**step, derivative) if step else first
         if not design.result.ok:
             break
-        if trial(design, True).loop.safe:
+        if _is_safe(design, plant):
             return replace(design, report=replace(design.report, cautious=step > 0))  # type: ignore[call-arg]
     return replace(first, result=Result(np.asarray(PidStatus.UNSAFE), PidStatus))  # type: ignore[arg-type]
 

@@ -2,7 +2,6 @@
 
 import argparse
 from pathlib import Path
-from typing import Any
 
 from . import arguments
 
@@ -28,6 +27,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default=[],
         metavar="A,B",
         help="the columns that get integral action, as written in --states",
+    )
+    parser.add_argument(
+        "--max-sensitivity",
+        type=float,
+        metavar="MS",
+        help="a bound on Ms, the peak of the sensitivity, such as 1.6",
     )
     arguments.add_plot_argument(parser, "report.png")
 
@@ -56,6 +61,7 @@ def run(args: argparse.Namespace) -> None:
         basis_size=args.basis_size,
         initial=args.initial,
         integral=integral,
+        max_sensitivity=args.max_sensitivity,
         delayed_input=args.delayed_input,
         open_loop=args.open_loop,
         setpoint=args.setpoint,
@@ -77,37 +83,6 @@ def run(args: argparse.Namespace) -> None:
     print(f"about x = {in_words(law.x_op)}, u = {in_words(law.u_op)}")
     print(f"Wrote {args.out}." if args.out else "Nothing was saved: add --out controller.json for that.")
     if args.plot:
-        _draw(args.plot, runs, design)
+        from .figures import learning_report
 
-
-def _draw(path: Path, runs: list[Any], design: Any) -> None:
-    import numpy as np
-
-    from .. import plots
-    from ..analysis.roots import roots
-    from ..data.readings import screened
-    from ..linear.simulate import simulate
-    from ..validation.replay import replay
-    from .figures import figure
-
-    law, plant = design.controller, design.controller.plant
-    with figure(path, 2, 2) as (fit, kernels, spectrum, response):
-        plots.fit(*replay(plant, screened(runs)[0][0], bool(design.report.hold))[0], fit).set_title(
-            "The fitted model on the log"
-        )
-        plots.kernels(law, kernels).set_title("The learned kernels")
-        closed = roots(plant, law)
-        plots.spectrum(roots(plant), spectrum, label="open loop")
-        plots.spectrum(closed, spectrum, label="learned loop").set_title("The fitted model's roots")
-        spread = runs[0].xs.std(0)
-        if law.observer is None:
-            ts = np.linspace(0, min(-6 / closed[0].real, np.ptp(runs[0].ts)), 400)
-            start = simulate(plant, ts, plant.x_op + spread, controller=law)
-            plots.responses(start, response).set_title("The learned loop, simulated from an offset")
-        else:
-            # The slowest root is that of a drifting load's estimate, which a set point does not move.
-            ts = np.linspace(0, 15 * design.report.design.response_time, 400)
-            step = simulate(
-                plant, ts, plant.x_op, controller=law, setpoint=law.x_op + spread * (np.arange(plant.p) == 0)
-            )
-            plots.responses(step, response).set_title("The learned loop, simulated after a set-point step")
+        learning_report(args.plot, runs, design)

@@ -106,7 +106,7 @@ def response(controller):
 
 def brute_force(process, smith=False):
     """(kp, Ti, Td) of the least cost by differential evolution, alone or inside a Smith predictor."""
-    s = 1j * process.frequencies(500)
+    s = 1j * process.frequencies(800)
     prompt, late = process.without_delay(s), np.exp(-s * process.delay)
     unit = np.array(
         [np.sign(process.gain) / abs(process.without_delay(0.5j / process.time)), *[process.time] * 2]

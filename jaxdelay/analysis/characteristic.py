@@ -157,7 +157,7 @@ class Slopes(NamedTuple):
 
 
 def log_slopes(plant: DelaySystem, law: Controller, s: Scalar) -> tuple[Scalar, Scalar, Float[Array, ""]]:
-    """The first two derivatives of log det Δ at s, and the share of det Δ that may be rounding error there."""
+    """The first two derivatives of log det Δ at s, and the share of det Δ that may be rounding error."""
     value, slope, inverse, first, second = Slopes.of(lambda s: characteristic(plant, law, s), s)
     terms = abs(s * slope) + jnp.pad(abs(s) * np.eye(plant.n) + abs(plant.A), (0, len(value) - plant.n))
     noise = jnp.nan_to_num((abs(inverse.T) * (terms + abs(value))).sum() / 3e14, nan=np.inf)

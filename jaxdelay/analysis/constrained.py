@@ -1,5 +1,6 @@
 """The least cost of a controller of fixed structure, under a bound on Ms. It runs on the host."""
 
+from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -22,6 +23,7 @@ Response = Complex[np.ndarray, "*stack points rows columns"]
 _MOST_ROUNDS = 40
 _MOST_POLES = 20
 _STEP = 1e-7
+_BESIDE_PEAK = np.array([-0.02, -0.004, 0, 0.004, 0.02])
 # The price, in log cost, of a distance from -1 that falls short by 1 - 1 / Ms.
 _PENALTY = 100
 
@@ -88,8 +90,10 @@ def neighbours(theta: Vector) -> Stack:
     return theta + _STEP * np.eye(len(theta) + 1, len(theta), -1)
 
 
-def least_cost(structure: Structure, theta: Vector, bound: float) -> Solution:
-    """A local minimum from a stabilising `theta`, or else the least Ms.
+def least_cost(
+    structure: Structure, theta: Vector, bound: float, hopeless: Callable[[Vector], bool] = lambda _: False
+) -> Solution:
+    """A local minimum from a stabilising `theta`, or else the least Ms. It stops at a `hopeless` point.
 
     Each round is sequential quadratic programming on a grid of frequencies, within a trust region that keeps
     it from leaping over -1 into instability. The exact loop then judges the result, and the frequency of its
@@ -111,13 +115,14 @@ def least_cost(structure: Structure, theta: Vector, bound: float) -> Solution:
         moving = abs(theta - before.theta).max() > 0.99 * radius and not np.allclose(
             now[1:], before[1:], 0, 1e-5
         )
-        if not moving and (exact <= bound or (short and exact <= 1.001 / (1 / bound - short))):
+        if hopeless(theta) and exact <= bound:
+            return now
+        # Where the grid itself shows the bound to be out of reach, the exact loop need only agree with it.
+        if not moving and exact <= (1.001 / (1 / bound - short) if short else bound):
             break
         if peak > 0:
-            # The peak moves with the parameters, by a share of the turn of the delay or of the frequency.
-            added = peak + min(peak, 1 / (structure.plant.memory or 1e-300)) * np.array(
-                [-0.02, -0.004, 0, 0.004, 0.02]
-            )
+            # The peak moves a little with the parameters.
+            added = peak + peak / max(1, peak * float(structure.plant.memory)) * _BESIDE_PEAK
             omega, G = np.append(omega, added), np.concatenate([G, open_loop(structure.plant, added)])
     return best
 

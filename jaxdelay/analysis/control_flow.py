@@ -1,4 +1,4 @@
-"""Loops and selection that are JAX's under a transformation, and plain Python with nothing to compile otherwise."""
+"""Loops and selection that are JAX's under a transformation, and otherwise have nothing to compile."""
 
 from collections.abc import Callable
 from typing import Any

@@ -124,7 +124,7 @@ def _phase_and_delay(omega: Any, t: Any, stable: Flag) -> tuple[Any, Any]:
 
 
 def _zeros(function: Callable[[Table], Table], low: Table, high: Table) -> Table:
-    """Where each entry changes sign between `low` and `high`, by the Illinois method, with implicit derivatives."""
+    """Where each entry changes sign in its bracket, by the Illinois method, with implicit derivatives."""
     xp = checks.namespace(low)
 
     def search(f: Callable[[Table], Table], _: Table) -> Table:

@@ -31,7 +31,7 @@ class MarginStatus(Status):
     UNSTABLE = (
         1,
         "The loop is unstable already, so it has no margin. Look at its roots, and start from a shorter "
-        "delay or a stabilising controller. margins(..., allow_unstable=True) tells how far it is from stable.",
+        "delay or a stabilising controller. With allow_unstable=True, margins gives negative ones.",
     )
 
 
@@ -194,7 +194,7 @@ def _margins(
     def sizes(T: Complex[Any, "#3 points m m"]) -> Float[Any, "3 points"]:
         return largest_gain(T - shifts[:, None, None, None] * np.eye(plant.m))
 
-    omega = peak_frequency(lambda omega: sizes(complementary(*fixed, omega)), grid, sizes(T))
+    omega = peak_frequency(lambda omega: sizes(complementary(fixed[0], fixed[1], omega)), grid, sizes(T))
     peaks = sizes(complementary(plant, law, omega[:, None]))[:, 0]
     Mt, centred, Ms = xp.where(stable, xp.maximum(peaks, shifts), np.inf)
     return Margins(*classical_margins(plant, law, grid, T, stable), Ms, Mt, 1 / centred)  # type: ignore[call-arg]

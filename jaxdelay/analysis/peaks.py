@@ -62,7 +62,8 @@ def _norm(
         if not stable:
             return np.float64(np.inf), np.float64(np.nan)
         omega = _peak_on(response, *fixed, grid)
-        return largest_gain(response(*on_host((plant, law)), omega))[()], omega
+        plant, law = on_host((plant, law))
+        return largest_gain(response(plant, law, omega))[()], omega
     first, lifting = rightmost(*fixed, 1, basis_size, throw)
     return _compiled_norm(response, plant, law, lifting, first[0].real)
 

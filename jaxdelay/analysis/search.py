@@ -15,7 +15,7 @@ from ..linear.matrix_equations import one_at_a_time
 from ..linear.model import closed_loop
 from ..linear.plant import DelaySystem
 from ..results import is_traced
-from .characteristic import Scalar, blocks, laplace, log_slopes, polish
+from .characteristic import blocks, laplace, log_slopes, polish
 
 # Further left than this, in units of one over the longest lag, exp(-s tau) swamps double precision.
 DEPTH = 25.0
@@ -140,7 +140,7 @@ def _clusters(
     """The centre, the number and the radius of the roots that rounding cannot tell from each of `roots`.
 
     Rounding blurs a root of multiplicity k by its k-th root. Just outside the blur, contour integrals of
-    (log det Δ)' give the number of roots and their mean to many digits. Without such a circle the number is 0.
+    (log det Δ)' give the number of roots and their mean to many digits. With no such circle the number is 0.
     """
     scale, powers = jnp.maximum(abs(roots), rate), np.arange(1, 4)[:, None]
 
@@ -165,7 +165,7 @@ def _clusters(
         return jnp.array(_CIRCLE), pending, jnp.where(pending, 2.5 * radius, radius), number, shift, sharp
 
     nearest = 1e-7 * jnp.where(roots == 0, 1e-7 * scale, abs(roots))
-    start = jnp.array(1), reached, nearest, 0 * scale, 0 * roots, reached
+    start: tuple[Array, ...] = jnp.array(1), reached, nearest, 0 * scale, 0 * roots, reached
     _, _, radius, number, shift, sharp = jax.lax.while_loop(lambda carry: carry[1].any(), widen, start)
     centres = jnp.where(sharp | (roots == 0), roots, roots + shift)
     # A circle that holds a root's conjugate too is centred on the real axis. It must not hide the origin.

@@ -160,7 +160,7 @@ def _spread(best: ModelValue, start: Float[Array, " d"] | None) -> Float[Array, 
 
 
 class _Gains(NamedTuple):
-    """The static gains as a function of θ, which is in units where a change in any entry costs about the same."""
+    """The static gains as a function of θ, in whose units a change in any entry costs about the same."""
 
     model: LiftedModel
     spread: Float[Array, "d d"]

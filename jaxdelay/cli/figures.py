@@ -60,7 +60,7 @@ def _best_pid(law: Controller, outputs: list[int]) -> dict[str, Controller]:
     except JaxdelayError as error:
         print(f"\nThere is no PID on {names} to compare with. {error}")
         return {}
-    print(f"\nThe learned controller has Ms {Ms:.4g}. The best PID on {names} at that Ms, or the nearest usual one:")
+    print(f"\nThe learned controller has Ms {Ms:.4g}. The best PID on {names} at that Ms, or the nearest:")
     print(design.report)
     if not safe:
         print("This PID is for comparison only: at the log's tick it is not safe on the log's evidence.")

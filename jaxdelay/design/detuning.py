@@ -21,8 +21,8 @@ from ..results import JaxdelayError, Result, Status, is_traced
 from .assumptions import cross_spectra
 
 TOO_SENSITIVE = (
-    "No controller for these weights, however gentle, keeps Ms within max_sensitivity. An unstable pole, more "
-    "so behind a dead time, sets a floor under Ms. Raise max_sensitivity, or leave it out."
+    "No controller for these weights, however gentle, keeps Ms within max_sensitivity. An unstable pole, "
+    "more so behind a dead time, sets a floor under Ms. Raise max_sensitivity, or leave it out."
 )
 # The logarithms of the factors that are tried first, and how near to the bound Ms is then brought.
 _RUNGS = np.log(10) * np.array([0.5, 1, 2, 3, 4.5, 6, 8, 10, 13])
@@ -42,6 +42,12 @@ def checked_bound(max_sensitivity: ArrayLike, *arguments: object) -> float:
             "1.2 to 2 is usual. It is a ratio, and not in decibels."
         )
     return bound
+
+
+def ended(status: Status) -> Result:
+    """The result of a search on the host."""
+    code: Any = np.asarray(status, np.int32)
+    return Result(code, type(status))
 
 
 class _Probe(NamedTuple):
@@ -69,8 +75,7 @@ def detuned(
         ways = EFFORT if law.observer is None else EITHER
         found = [(way, one) for way in ways if (one := _along(solve, way, first, bound)) is not None]
     if not found:
-        code: Any = np.asarray(failure, np.int32)
-        return replace(first.design, result=Result(code, type(failure)))
+        return replace(first.design, result=ended(failure))
     if len(found) > 1:
         price = _mean_cost(law.plant, Q, R)
         found.sort(key=lambda pair: price(pair[1].design))

@@ -52,14 +52,12 @@ def pid(
     lags, read = lags[filtered], np.eye(p)[filtered]
     if not is_traced(lags) and (lags <= 0).any():
         raise JaxdelayError(
-            f"filter must be a positive time constant, but is {lags.min():g}. No device can run an unfiltered "
-            "derivative. Leave filter out for a tenth of the derivative time."
+            f"filter must be a positive time constant, but is {lags.min():g}. No device can run an "
+            "unfiltered derivative. Leave filter out for a tenth of the derivative time."
         )
     peak = kd[:, filtered] / lags
     parts = Parts(kp + peak @ read, ki, (-np.eye(len(read)) / lags, read / lags[:, None], -peak))
-    return classical_controller(
-        parts, None if plant is None else require_plant(getattr(plant, "plant", plant))
-    )
+    return classical_controller(parts, plant)
 
 
 def _matrices(**gains: ArrayLike) -> list[Float[Any, "m p"]]:

@@ -124,11 +124,20 @@ class Controller(eqx.Module):
         self.state_names = checks.names("state_names", state_names, n)
         self.input_names = checks.names("input_names", input_names, m)
 
+    @classmethod
+    def of(cls, system: Any, plant: DelaySystem | None = None) -> Controller:
+        """u = C(s) (r - y) for a continuous python-control system C. `plant` is as in `pid`."""
+        if not is_control_system(system):
+            raise JaxdelayError(
+                f"Controller.of takes a python-control system, but got a {type(system).__name__}."
+            )
+        return classical_controller(parts_of(system), plant)
+
     @property
     def feedforward(self) -> Float[Array, "m n"]:
         """From a change of set point to the change of input that holds `plant` there. Zero without a plant.
 
-        Where no input can hold the set point, it is the least-squares answer. A classical controller has none.
+        Where no input can hold the set point, it is the least-squares answer. It is zero if `classical`.
         """
         xp, plant = checks.namespace(self.plant), on_host(self.plant)
         if plant is None or self.classical:
@@ -187,8 +196,9 @@ def reads_outputs(law: "Controller | SampledController", plant: DelaySystem) -> 
     shape, classical = (law.u_op.shape[-1], law.x_op.shape[-1]), getattr(law, "classical", False)
     if classical and shape != (plant.m, plant.p):
         raise JaxdelayError(
-            f"The controller takes {shape[1]} outputs to {shape[0]} inputs, but the plant has {plant.p} outputs "
-            f"and {plant.m} inputs. Give a gain for each loop, or choose the outputs with plant.replaced(C=...)."
+            f"The controller takes {shape[1]} outputs to {shape[0]} inputs, but the plant has {plant.p} "
+            f"outputs and {plant.m} inputs. Give a gain for each loop, or choose the outputs with "
+            "plant.replaced(C=...)."
         )
     require_fit(shape, plant)
     if plant.loads and count_loads(law) not in (0, plant.loads):
@@ -205,8 +215,9 @@ def sensors(law: "Controller | SampledController", plant: DelaySystem) -> Float[
 
 
 def classical_controller(parts: Parts, plant: DelaySystem | None = None) -> Controller:
-    """u = C(s) (r - y), about the operating point of any `plant`."""
+    """u = C(s) (r - y), about the operating point of any `plant` or fit."""
     (D, Ki, (A, B, C)), xp = parts, checks.namespace(parts)
+    plant = None if plant is None else require_plant(getattr(plant, "plant", plant))
     integral = np.arange(D.shape[1]) if is_traced(Ki) else np.flatnonzero(Ki.any(0))
     if not is_traced(Ki) and len(integral) > 1:
         # More integrators than Ki has rank would leave some that nothing brings to rest.
@@ -236,9 +247,11 @@ def _about(law: Controller, plant: DelaySystem) -> Controller:
 
 def unwrapped(controller: Any) -> Any:
     """The `Controller` of a design or of a python-control system. Anything else is left as it is."""
-    if is_control_system(controller):
-        return classical_controller(parts_of(controller))
-    return getattr(controller, "controller", controller)
+    return (
+        Controller.of(controller)
+        if is_control_system(controller)
+        else getattr(controller, "controller", controller)
+    )
 
 
 def as_controller(controller: Any, plant: DelaySystem) -> Controller:

@@ -29,8 +29,8 @@ class SampledObserver(eqx.Module):
     """estimate[k] = A estimate[k-1] + Σ_j B[:, j] z[k - 1 - ages[j], channels[j]], where z = [x, loads, u].
 
     All are deviations from the operating point. The set point r adds steer (r - x_op) to the estimate, which
-    is how a classical controller's states follow the errors. The law adds reference (r - x_op) - C estimate[k]
-    to u.
+    is how a classical controller's states follow the errors. The law adds
+    reference (r - x_op) - C estimate[k] to u.
 
     Attributes:
         rest: From a constant z to the estimate and then the `bias` that belong to it.

@@ -37,7 +37,7 @@ def bode(
     *,
     omega: ArrayLike | None = None,
 ) -> Sequence[Axes]:
-    """Gain and phase, on a pair of axes: of each entry of the plant's response, or of each controller's loop gain.
+    """Gain and phase on a pair of axes: of the plant's response, or of each controller's loop gain.
 
     `controllers` is one, or a dict of them by their labels. Several inputs give the loop gain's eigenvalues.
     """
@@ -65,7 +65,9 @@ def bode(
         ]
         families(axes(panel, "angular frequency", name), lines).set_xscale("log")
         panel.grid(alpha=0.3)
-    phase.yaxis.set_major_locator(MultipleLocator(45 * 2 ** np.ceil(np.log2(max(np.ptp(phase.get_ylim()) / 300, 1)))))
+    phase.yaxis.set_major_locator(
+        MultipleLocator(45 * 2 ** np.ceil(np.log2(max(np.ptp(phase.get_ylim()) / 300, 1))))
+    )
     phase.legend([], []).remove()
     if pairs:
         gain.axhline(0, color="0.4", linewidth=0.8)
@@ -76,7 +78,7 @@ def bode(
 def nyquist(
     plant: DelaySystem, controllers: Any, ax: Axes | None = None, *, omega: ArrayLike | None = None
 ) -> Axes:
-    """Each controller's loop gain at positive frequencies near -1, with the circle of radius 1 / Ms round that.
+    """Each controller's loop gain at positive frequencies near -1, and a circle of radius 1 / Ms.
 
     `controllers` is one, or a dict of them by their labels. Several inputs give the loop gain's eigenvalues.
     """
@@ -106,12 +108,12 @@ def comparison(
     outputs: Sequence[int] | None = None,
     duration: float | None = None,
 ) -> Sequence[Axes]:
-    """Controllers side by side, on six axes: y and u after a set-point step and after a load step, and the margins.
+    """Controllers side by side on six axes: y and u after steps of set point and load, and the margins.
 
     Args:
         controllers: One, or a dict of them by their labels.
         outputs: The positions of the outputs to draw, by default the first for each input. The first of them
-            gets the unit step of the set point, and the first input gets the unit load, which nothing measures.
+            gets a unit step of the set point, and the first input a unit load, which nothing measures.
         duration: Of each response. By default it follows from the loops' crossovers.
     """
     plant, pairs = _plant(plant), _labelled(controllers)

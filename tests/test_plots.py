@@ -151,3 +151,29 @@ def test_bands_give_the_median_and_mark_failures():
 def test_bad_input_is_refused(design, draw, message):
     with pytest.raises(jd.JaxdelayError, match=message):
         draw(design)
+
+
+def test_bode_and_nyquist_draw_the_exact_loop_gain():
+    plant, controllers = jd.DelaySystem(-0.25, tau=1, Bd=0.25), {"PI": jd.pid(2, 0.5), "bold": 9}
+    gain, phase = plots.bode(plant, controllers)
+    omega = gain.lines[0].get_xdata()
+    np.testing.assert_allclose(gain.lines[0].get_ydata(), 20 * np.log10(0.5 / omega), atol=1e-9)
+    np.testing.assert_allclose(phase.lines[0].get_ydata(), -90 - np.degrees(omega))
+    assert omega[0] < 0.05 and omega[-1] > 5 and entries(gain) == ["PI", "bold"]
+    ax = plots.nyquist(plant, controllers, omega=omega)
+    np.testing.assert_allclose(ax.lines[0].get_xydata() @ [1, 1j], 0.5 * np.exp(-1j * omega) / (1j * omega))
+    assert entries(ax) == ["PI, Ms 1.59", "bold, unstable"] and ax.patches[0].radius == pytest.approx(
+        1 / 1.59049
+    )
+    assert plots.bode(plant, omega=[1])[0].lines[0].get_ydata() == pytest.approx(-10 * np.log10(17))
+
+
+def test_a_comparison_shows_each_controller_after_a_set_point_and_a_load():
+    plant = jd.DelaySystem(-0.25, tau=1, Bd=0.25, x_op=20, u_op=50)
+    panels = plots.comparison(plant, {"PI": jd.pid(2, 0.5), "gentle": jd.pid(1, 0.25)}, duration=80)
+    ends = [[line.get_ydata()[-1] for line in panels[k].lines] for k in (0, 1, 3, 4)]
+    np.testing.assert_allclose(ends, np.outer([1, 0, 1, -1], [1, 1]), atol=1e-6)
+    # Until the controller's answer has passed the dead time too, the load acts alone.
+    ts, y = panels[1].lines[0].get_data()
+    np.testing.assert_allclose(y[ts < 2], 1 - np.exp(-np.maximum(ts[ts < 2] - 1, 0) / 4), atol=1e-8)
+    assert [panels[5].tables[0][1, k].get_text().get_text() for k in range(2)] == ["Ms", "1.59"]

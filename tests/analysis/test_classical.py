@@ -9,6 +9,8 @@ import pytest
 from numpy.testing import assert_allclose
 
 import jaxdelay as jd
+from jaxdelay.analysis import frequency
+from jaxdelay.linear.wiring import state_feedback
 from tests.export.test_c import call, compiled
 from tests.export.test_c import pytestmark as needs_a_compiler
 from tests.export.test_files import assert_identical, round_trip
@@ -22,7 +24,13 @@ TS, OMEGA = np.linspace(0, 20, 201), np.geomspace(0.01, 100, 9)
 
 
 def loop_gain(plant, controller):
-    return np.asarray(jd.frequency_response(plant, OMEGA, controller, loop=True))
+    return frequency.loop_gain(*state_feedback(plant, controller), OMEGA)
+
+
+def poles(plant, controller):
+    """Of a loop without delay."""
+    plant, law = state_feedback(plant, controller)
+    return np.sort_complex(np.linalg.eigvals(plant.static[0] - plant.static[1] @ law.K0))
 
 
 @pytest.mark.parametrize(
@@ -44,7 +52,7 @@ def test_a_python_control_system_gives_its_own_loop_gain(C):
 
 def test_several_loops_take_lists_matrices_and_transfer_matrices():
     plant = jd.DelaySystem(-np.eye(2), tau=0.5, Bd=np.eye(2), C=[[1, 0.3], [-0.4, 2]])
-    alone = np.asarray(jd.frequency_response(plant, OMEGA))
+    alone = np.exp(-0.5j * OMEGA)[:, None, None] / (1j * OMEGA + 1)[:, None, None] * plant.C
     C = control.combine_tf([[AS_TF, 0], [0, 2 + 0 * s]])
     for controller in C, jd.pid([1.5, 2], [0.4, 0], [0.9, 0]), jd.pid(np.diag([1.5, 2]), [0.4, 0], [0.9, 0]):
         assert_allclose(loop_gain(plant, controller), C(1j * OMEGA).transpose(2, 0, 1) @ alone, atol=1e-12)
@@ -53,9 +61,7 @@ def test_several_loops_take_lists_matrices_and_transfer_matrices():
 def test_two_errors_that_share_an_integrator_leave_no_root_at_the_origin():
     plant = jd.DelaySystem([[-1, 0], [1, -2]], [1, 0])
     expected = np.roots(np.polyadd(np.poly([0, -1, -2]), [0.5, 0.5 * 2 + 0.2]))
-    assert_allclose(
-        np.sort_complex(jd.roots(plant, jd.pid([[0, 0]], [[0.5, 0.2]]))), np.sort_complex(expected)
-    )
+    assert_allclose(poles(plant, jd.pid([[0, 0]], [[0.5, 0.2]])), np.sort_complex(expected))
 
 
 def test_a_pid_reads_the_output_where_the_state_would_fit_too():
@@ -64,30 +70,25 @@ def test_a_pid_reads_the_output_where_the_state_would_fit_too():
     assert_allclose(loop_gain(plant, jd.pid(2, 1))[:, 0, 0], expected)
 
 
-def test_without_delay_roots_responses_and_costs_are_python_controls():
+def test_without_delay_poles_responses_and_costs_are_python_controls():
     closed = control.feedback(AS_TF * G)
-    assert_allclose(np.sort_complex(jd.roots(PROMPT, PID)), np.sort_complex(closed.poles()), rtol=1e-9)
+    assert_allclose(poles(PROMPT, PID), np.sort_complex(closed.poles()), rtol=1e-9)
+    warm = PROMPT.replaced(x_op=[21, 0], u_op=30)
     for controller in PID, AS_TF:
-        run = jd.simulate(PROMPT, TS, 0, controller=controller, setpoint=1)
-        assert_allclose(run.ys[:, 0], control.step_response(closed, TS).outputs, atol=1e-8)
+        run = jd.simulate(warm, TS, warm.x_op, controller=controller, setpoint=22)
+        assert_allclose(run.ys[:, 0] - 21, control.step_response(closed, TS).outputs, atol=1e-8)
     # A kick of the state by B is an impulse at the input.
     y, u = (control.norm(one, 2) ** 2 for one in (control.feedback(G, AS_TF), closed))
     assert jd.cost(PROMPT, PID, 3, 0.5, 0, x0=PROMPT.Bd[0, :, 0]) == pytest.approx(3 * y + 0.5 * u, rel=1e-8)
-
-
-def test_a_pid_works_about_the_plants_operating_point():
-    warm = PLANT.replaced(x_op=[21, 0], u_op=30)
-    run = jd.simulate(warm, TS, [21, 0], controller=PID, setpoint=22)
-    cold = jd.simulate(PLANT, TS, 0, controller=PID, setpoint=1)
-    assert_allclose(np.c_[run.ys - 21, run.us - 30], np.c_[cold.ys, cold.us], atol=1e-8)
 
 
 def test_a_smith_predictor_delays_the_response_of_the_loop_without_dead_time():
     closed = control.feedback(AS_TF * G)
     run = jd.simulate(PLANT, TS, 0, controller=SMITH, setpoint=1)
     assert_allclose(run.ys[7:, 0], control.step_response(closed, TS[:-7]).outputs, atol=1e-8)
-    expected = np.append(closed.poles(), G.poles())
-    assert_allclose(np.sort_complex(jd.roots(PLANT, SMITH)), np.sort_complex(expected), rtol=1e-7)
+    assert jd.margins(PLANT, SMITH).complementary == pytest.approx(
+        abs(closed(1j * np.linspace(0, 3, 9000))).max()
+    )
 
 
 @pytest.mark.parametrize("controller", [PID, SMITH], ids=["pid", "smith"])
@@ -136,14 +137,6 @@ def test_a_file_keeps_every_bit(tmp_path):
     assert_allclose(loop_gain(PLANT, round_trip(AS_TF, tmp_path)), loop_gain(PLANT, PID))
 
 
-def test_the_gains_can_be_traced():
-    def response(gains):
-        return jd.frequency_response(PLANT, 2.0, jd.pid(*gains, filter=0.1), loop=True)[0, 0]
-
-    expected = np.array([1, 1 / 2j, 2j / (0.2j + 1)]) * G(2j) * np.exp(-1.4j)
-    assert_allclose(jax.jit(jax.jacfwd(response))(np.array([1.5, 0.4, 0.9])), expected)
-
-
 @pytest.mark.parametrize(
     ("make", "cause"),
     [
@@ -156,6 +149,7 @@ def test_the_gains_can_be_traced():
         (lambda: jd.roots(PLANT, control.tf(1, [1, 1], 0.1)), "discrete"),
         (lambda: jd.smith_predictor(jd.DelaySystem(0, tau=1, Bd=1), PID), "stable plant"),
         (lambda: jd.smith_predictor(jd.DelaySystem(-2, 1, tau=1, Ad=1), PID), "state is delayed"),
+        (lambda: jd.Controller.of(2.0), "python-control system"),
         (lambda: jd.smith_predictor(PLANT, SMITH), "goes round"),
     ],
 )

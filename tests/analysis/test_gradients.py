@@ -70,6 +70,19 @@ def test_the_critical_delay_and_the_margins_are_differentiable():
     critical, margins = jax.jit(jax.jacfwd(both))(2.0)
     assert critical == pytest.approx(-np.pi / 8, rel=1e-8)
     assert margins == pytest.approx((0, -np.pi / 4, -np.degrees(0.5), -np.pi / 8, 1), rel=1e-8)
+    above, below = (jd.margins(jd.DelaySystem(0, tau=0.5, Bd=1), 2 + step) for step in (1e-6, -1e-6))
+    for name in "sensitivity", "complementary", "disk":
+        difference = (getattr(above, name) - getattr(below, name)) / 2e-6
+        assert getattr(margins, name) == pytest.approx(difference, rel=1e-6)
+
+
+def test_the_peak_gain_is_differentiable_in_a_pids_gains_and_the_delay():
+    def peak(p):
+        return jd.peak_gain(jd.DelaySystem(-1, tau=p[3], Bd=1), jd.pid(*p[:3]), basis_size=10)
+
+    point = np.array([1.2, 1.5, 0.1, 0.5])
+    expected = [(peak(point + 1e-6 * e) - peak(point - 1e-6 * e)) / 2e-6 for e in np.eye(4)]
+    np.testing.assert_allclose(jax.jit(jax.grad(peak))(point), expected, rtol=1e-5)
 
 
 def test_the_tuned_gain_is_differentiable():

@@ -7,6 +7,9 @@ import scipy.linalg
 import scipy.special
 
 import jaxdelay as jd
+from jaxdelay.analysis.counting import all_found
+from jaxdelay.analysis.roots import first_lifting
+from jaxdelay.linear.wiring import state_feedback
 
 
 def lambert(a, b, tau):
@@ -75,6 +78,46 @@ def test_the_argument_principle_counts_the_same_roots(seed):
 def test_a_finite_spectrum_gives_fewer_roots():
     cascade = jd.DelaySystem(np.diag([-1, -100]), tau=1, Ad=[[0, 1], [0, 0]])
     assert jd.roots(cascade) == pytest.approx([-1, -100])
+
+
+@hypothesis.given(st.integers(0, 1000))
+def test_no_root_of_a_finite_spectrum_is_missed_or_repeated(seed):
+    rng = np.random.default_rng(seed)
+    A, Ad = np.triu(rng.normal(size=(2, 2, 2)))
+    roots = jd.roots(jd.DelaySystem(A, tau=rng.uniform(0.1, 4), Ad=np.triu(Ad, 1)))
+    assert roots == pytest.approx(np.sort(A.diagonal())[::-1])
+
+
+@pytest.mark.parametrize("tau", [1, 2, 4, 8])
+def test_a_smith_predictor_has_four_roots(tau):
+    # The states are the plant's, the model's without and with its delay, and the integral of the error.
+    error = np.array([-1, -1, 1, 0])
+    u = 1.8 * error + [0, 0, 0, 4]
+    A = np.diag([-1, -1, -1, 0]) + np.outer([0, 1, 0, 0], u) + np.outer([0, 0, 0, 1], error)
+    roots = jd.roots(jd.DelaySystem(A, tau=tau, Ad=np.outer([1, 0, 1, 0], u)))
+    assert roots == pytest.approx([-1, -1, *np.roots([1, 2.8, 4])], abs=1e-7)
+
+
+def test_a_root_of_multiplicity_six_is_found_six_times():
+    # s³ - 9 s² + 36 s - 60 + (3 s² + 24 s + 60) exp(-s) is Padé's remainder, here moved to -1.
+    now, late = (
+        np.polynomial.Polynomial(one)(np.polynomial.Polynomial([1, 1])).coef
+        for one in ([-60, 36, -9, 1], [60, 24, 3])
+    )
+    A, Ad = np.eye(4, k=1), np.zeros((4, 4))
+    A[2], Ad[2, :3], A[3, 3] = [*-now[:3], 0], -late / np.e, -40
+    roots = jd.roots(jd.DelaySystem(A, tau=1, Ad=Ad))
+    assert roots[:6] == pytest.approx([-1] * 6, abs=1e-5) and roots[6].real < -2
+
+
+def test_the_count_notices_a_root_that_is_missing_or_listed_twice():
+    plant, law = state_feedback(jd.DelaySystem(0, tau=1, Ad=-1), None)
+    exact, lifting = lambert(0, -1, 1), first_lifting(plant, law, 6, None)
+    exact = exact[np.argsort(-exact.real)]
+    assert all_found(plant, law, exact[:6], lifting, short=False)
+    for wrong in np.delete(exact[:8], [2, 3]), np.r_[exact[:2], exact[:4]]:
+        assert not all_found(plant, law, wrong, lifting, short=False)
+    assert not all_found(plant, law, exact[:4], lifting, short=True)
 
 
 def test_a_predictor_leaves_only_the_pole_of_the_loop_without_delay():

@@ -34,6 +34,21 @@ def test_a_mask_keeps_entries_at_zero():
     assert gain[0] == 0 and gain[1] == pytest.approx(line.x, rel=1e-5)
 
 
+def test_a_bound_on_ms_gives_the_cheapest_gain_within_it():
+    def sensitivity(gain):
+        s = 1j * np.linspace(0, 12, 4000)
+        plant = 2 * s**2 + 0.2 * s + 18 - 8 * np.exp(-1.3 * s)
+        return abs(plant / (plant + gain[0] + gain[1] * s)).max()
+
+    # With so dear an input the best gain only just stabilises.
+    free, bounded = (jd.tune(PLANT, Q, 1e3, history=[1, 1], max_sensitivity=Ms) for Ms in (9, 1.02))
+    gain = np.asarray(bounded.controller.K0[0])
+    assert free.report.sensitivity > 1.03 and sensitivity(gain) == pytest.approx(1.02, abs=1e-4)
+    rivals = [gain + step for step in 0.05 * np.random.default_rng(0).normal(size=(30, 2))]
+    costs = [jd.cost(PLANT, one, Q, 1e3, [1, 1]) for one in rivals if sensitivity(one) <= 1.02]
+    assert len(costs) > 3 and free.report.cost < bounded.report.cost < min(costs)
+
+
 def test_the_gain_does_not_depend_on_units():
     D, time = np.array([1e4, 1e-3]), 1e-4
     A, Ad = (matrix * D[:, None] / D / time for matrix in (PLANT.A, PLANT.Ad))

@@ -11,9 +11,11 @@ from jaxdelay.linear.model import closed_loop
 from jaxdelay.linear.resolution import lifting_for
 
 from .. import design_peers as peers
+from .. import loops
 from . import Case, jobs, scored, transformed
 
 ALL = "jit", "vmap", "grad"
+LAGS = loops.Process("balanced", 1.0, np.array([10.0, 3.0]), 2.0)
 
 
 @dataclasses.dataclass
@@ -136,6 +138,33 @@ def frequency_response(case, count):
     return case.calls(lambda plant, basis_size: jd.frequency_response(plant, omega), baseline)
 
 
+def resonance(damping=1e-4):
+    """The grid spans two decades, and is just fine enough to be sure of four digits."""
+
+    def ours(A):
+        return jd.peak_gain(jd.DelaySystem(A, tau=2, Bd=[0, 49], C=[1, 0]))
+
+    def grid():
+        s = 1j * np.geomspace(0.5, 50, int(np.log(100) / (damping * 8e-4**0.5)))
+        return abs(49 * np.exp(-2 * s) / (s * s + 14 * damping * s + 49)).max()
+
+    def error(peak):
+        return abs(peak * 2 * damping * np.sqrt(1 - damping**2) - 1)
+
+    A = np.array([[0, 1], [-49, -14 * damping]])
+    return {"plain": scored(partial(ours, A), error), **transformed(ours, A), "NumPy": scored(grid, error)}
+
+
+def classical():
+    plant = LAGS.plant
+    return {"plain": lambda: jd.smith_predictor(plant, jd.pid(3, 0.3, 5))}
+
+
+def best_pid():
+    plant = LAGS.plant
+    return {"plain": lambda: jd.tune_pid(plant).report.cost, "SciPy": partial(loops.brute_force, LAGS)}
+
+
 def value(case):
     best, theta = jd.lqr(case.plant(), 1, 1).value, np.linspace(-1, 0, 50)
 
@@ -195,5 +224,8 @@ CASES = [
         "frequency_response", frequency_response, Dense(2, interfaces=ALL), note=", 1,000 points", count=1000
     ),
     *listed("frequency_response", frequency_response, Dense(20, 3), note=", 10,000 points", count=10_000),
+    Case("peak_gain", "a resonance of damping 1e-4", resonance),
+    Case("pid, smith_predictor", "two lags and a dead time", classical),
+    Case("tune_pid", "two lags and a dead time", best_pid),
     Case("stability_chart", "turning, 200 × 200 cells", chart),
 ]

@@ -117,7 +117,7 @@ def least_cost(
         )
         if hopeless(theta) and exact <= bound:
             return now
-        # Where the grid itself shows the bound to be out of reach, the exact loop need only agree with it.
+        # Where the grid shows the bound to be out of reach, the exact loop need only agree with it.
         if not moving and exact <= (1.001 / (1 / bound - short) if short else bound):
             break
         if peak > 0:
@@ -130,7 +130,7 @@ def least_cost(
 def _round(
     structure: Structure, theta: Vector, radius: float, bound: float, omega: Grid, G: Response
 ) -> tuple[Vector, float]:
-    """The minimum in a box, and how far the distance from -1 falls short. An exact penalty allows for that."""
+    """The minimum in a box, and how far the distance from -1 falls short under an exact penalty."""
     # Aiming a little inside the bound leaves room for the gaps of the grid.
     least, unit = 1 / bound + 2e-5 * (1 - 1 / bound), (1 - 1 / bound) / _PENALTY
 

@@ -1,11 +1,11 @@
-"""Holding an optimal design to a bound on Ms, by weighing the input or the sensors' noise more."""
+"""Holding an optimal design to a bound on Ms, by scaling R or the sensors' noise."""
 
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
-from jaxtyping import ArrayLike
+from jaxtyping import ArrayLike, Int
 
 from .. import checks
 from ..analysis.characteristic import product
@@ -21,12 +21,16 @@ from ..results import JaxdelayError, Result, Status, is_traced
 from .assumptions import cross_spectra
 
 TOO_SENSITIVE = (
-    "No controller for these weights, however gentle, keeps Ms within max_sensitivity. An unstable pole, "
-    "more so behind a dead time, sets a floor under Ms. Raise max_sensitivity, or leave it out."
+    "No factor on R or on the sensors' noise keeps Ms within max_sensitivity. An unstable pole, more so "
+    "behind a dead time, sets a floor under Ms. Raise max_sensitivity, or leave it out."
 )
 # The logarithms of the factors that are tried first, and how near to the bound Ms is then brought.
-_RUNGS = np.log(10) * np.array([0.5, 1, 2, 3, 4.5, 6, 8, 10, 13])
+_RUNGS = np.log(10) * np.array([0.5, 1, 2, 3, 4.5, 6, 8])
 _TOLERANCE = 1e-3
+
+Solver = Callable[[float, float], Design]
+# The powers of one factor on R and on the noise.
+Way = Int[np.ndarray, "2"]
 
 
 def checked_bound(max_sensitivity: ArrayLike, *arguments: object) -> float:
@@ -58,9 +62,7 @@ class _Probe(NamedTuple):
     sensitivity: float
 
 
-def detuned(
-    solve: Callable[[float, float], Design], bound: float, Q: Square, R: Square, failure: Status
-) -> Design:
+def detuned(solve: Solver, bound: float, Q: Square, R: Square, failure: Status) -> Design:
     """The cheapest design found with Ms within `bound`, or else the first, with the status `failure`.
 
     `solve` takes the factors on R and on the sensors' noise. Ms is that on the controller's own plant.
@@ -68,19 +70,20 @@ def detuned(
     first = _probe(0.0, solve(1.0, 1.0))
     if not first.design.result.ok:
         return first.design
-    law, found = on_host(first.design.controller), [((0, 0), first)]
+    law, found = on_host(first.design.controller), [(np.zeros(2), first)]
     if law.plant is None:
         raise JaxdelayError("max_sensitivity needs a model to measure Ms on. Leave the safeguards on.")
     if first.sensitivity > bound:
-        ways = EFFORT if law.observer is None else EITHER
-        found = [(way, one) for way in ways if (one := _along(solve, way, first, bound)) is not None]
+        ways = np.array(EFFORT if law.observer is None else EITHER)
+        # Round an unstable pole it is the gentle loop that comes near to -1, so there the factors must fall.
+        found = _along_each(solve, ways, first, bound) or _along_each(solve, -ways, first, bound)
     if not found:
         return replace(first.design, result=ended(failure))
     if len(found) > 1:
         price = _mean_cost(law.plant, Q, R)
         found.sort(key=lambda pair: price(pair[1].design))
     way, best = found[0]
-    detuning = Detuning(bound, best.sensitivity, first.sensitivity, *np.exp(best.step * np.array(way)))
+    detuning = Detuning(bound, best.sensitivity, first.sensitivity, *np.exp(best.step * way))
     report: Any = best.design.report
     caution = report.caution or Caution(loop=Robustness(np.inf), optimum=Robustness(np.inf))
     return replace(best.design, report=replace(report, caution=caution._replace(detuning=detuning)))
@@ -91,18 +94,24 @@ def _probe(step: float, design: Design) -> _Probe:
     return _Probe(step, design, sensitivity(law.plant, law)[0] if law.plant and design.result.ok else np.inf)
 
 
-def _along(
-    solve: Callable[[float, float], Design], way: tuple[int, int], first: _Probe, bound: float
-) -> _Probe | None:
+def _along_each(
+    solve: Solver, ways: Int[np.ndarray, "ways 2"], first: _Probe, bound: float
+) -> list[tuple[Way, _Probe]]:
+    return [(way, one) for way in ways if (one := _along(solve, way, first, bound)) is not None]
+
+
+def _along(solve: Solver, way: Way, first: _Probe, bound: float) -> _Probe | None:
     """The least factor that meets the bound, by the Illinois method on the distance 1 / Ms."""
 
     def probe(step: float) -> _Probe:
-        return _probe(step, solve(*np.exp(step * np.array(way))))
+        return _probe(step, solve(*np.exp(step * way)))
 
     outside = first
     for step in _RUNGS:
         if (inside := probe(step)).sensitivity <= bound:
             break
+        if inside.sensitivity == np.inf:
+            return None
         outside = inside
     else:
         return None

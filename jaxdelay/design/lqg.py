@@ -117,7 +117,7 @@ def lqg(
             default it makes the filter about as fast as the regulator.
         integral: Indices of the outputs to hold at their set points by integral action.
         caution: A factor on the sensors' noise alone. A larger one gives a slower filter and a gentler loop.
-        max_sensitivity: A bound on Ms. R, the noise or both are raised until it holds, whichever costs least.
+        max_sensitivity: A bound on Ms. R, the noise or both are scaled until it holds, whichever costs least.
         integral_weight, basis_size, throw: As for `lqr`.
 
     Returns:

@@ -31,7 +31,7 @@ class Detuning(NamedTuple):
 
 
 def _factors(effort: float, noise: float) -> str:
-    return f"R × {effort:.4g}" + f", sensor noise × {noise:.4g}" * bool(noise > 1)
+    return f"R × {effort:.4g}" + f", sensor noise × {noise:.4g}" * bool(noise != 1)
 
 
 class Caution(NamedTuple):

@@ -180,6 +180,9 @@ def _table(ax: Axes, labels: list[str], found: list[Margins]) -> None:
     }
     cells = [[name, *(f"{float(getattr(one, field)):.3g}" for one in found)] for name, field in rows.items()]
     table = ax.table([["", *map(plain, labels)], *cells], cellLoc="right", edges="open", bbox=(0, 0, 1, 1))  # type: ignore[arg-type]
+    table.auto_set_font_size(False)
+    table.set_fontsize(9)
+    table.auto_set_column_width(range(len(labels) + 1))
     for k in range(len(labels)):
         table[0, k + 1].get_text().set(color=f"C{k}", weight="bold")
     ax.set_title("Margins at the plant's input")

@@ -140,9 +140,11 @@ def learn(
     def scaled(effort: float, noise: float) -> Design:
         return designed(dataclasses.replace(goal, R=effort * goal.R, caution=float(noise)))
 
-    design = (
-        designed(goal) if bound is None else detuned(scaled, bound, goal.Q, goal.R, LqgStatus.TOO_SENSITIVE)
-    )
+    if bound is None:
+        design = designed(goal)
+    else:
+        with eagerly():
+            design = detuned(scaled, bound, goal.Q, goal.R, LqgStatus.TOO_SENSITIVE)
     design = _reporting(design, bad_readings) if any(bad_readings) else design
     return design.result.raise_if_failed(design) if throw else design
 

@@ -3,7 +3,6 @@
 import json
 
 import control
-import jax
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose

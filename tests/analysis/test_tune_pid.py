@@ -95,9 +95,15 @@ def test_lqg_is_detuned_to_the_bound_and_no_further():
     assert "of at most 1.4" in str(tight.report) and "the optimum has 2.4" in str(tight.report)
 
 
+def test_round_an_unstable_pole_the_bound_makes_lqg_bolder():
+    plant = jd.DelaySystem(1, tau=0.5, Bd=1)
+    design = jd.lqg(plant, 1, 1, max_sensitivity=4)
+    assert 3.99 < jd.margins(plant, design).sensitivity <= 4 and design.controller.observer.R < 1
+
+
 def test_a_learned_controller_and_a_fits_pid_keep_the_bound_on_the_true_plant():
     log = logged(process([[(1.0, (10, 3), 2)]]), samples=1000)
-    design = jd.learn(log, 5, 1, 1e-3, integral=[0], max_sensitivity=1.4)
+    design = jd.learn(log, 5, 1, 1e-3, integral=[0], order=2, max_sensitivity=1.4)
     for controller in design.controller, jd.tune_pid(design.report.fit, max_sensitivity=1.4).controller:
         assert 1.39 < jd.margins(controller.plant, controller).sensitivity <= 1.4
         assert loops.judged(LAGS, loops.response(controller))[1] == pytest.approx(1.4, abs=0.05)

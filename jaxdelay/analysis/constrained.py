@@ -81,13 +81,20 @@ def distances(L: Response) -> Float[np.ndarray, "*stack points"]:
     return 1 / largest_gain(invert(np.eye(L.shape[-1]) + L))
 
 
-def slopes(values: Float[np.ndarray, "1+parameters *rest"]) -> Float[np.ndarray, "*rest parameters"]:
-    """The derivatives of a function, from its values at `neighbours`."""
-    return np.moveaxis(values[1:] - values[0], 0, -1) / _STEP
+def slopes(
+    structure: Structure, theta: Vector, omega: Grid, G: Response, weigh: Callable[[Response], Response]
+) -> Float[np.ndarray, "points parameters"]:
+    """At each frequency, the gradient of a function that changes by Re Σ weigh(L) * dL."""
+    L = structure.loop_gain(theta + _STEP * np.eye(len(theta) + 1, len(theta), -1), omega, G)
+    return np.einsum("wij,kwij->wk", weigh(L[0]), L[1:] - L[0]).real / _STEP
 
 
-def neighbours(theta: Vector) -> Stack:
-    return theta + _STEP * np.eye(len(theta) + 1, len(theta), -1)
+def _least_singular_vectors(L: Response) -> Response:
+    """The weights of `slopes` for `distances`."""
+    if L.shape[-1] == 1:
+        return (1 + L).conj() / abs(1 + L)
+    left, _, right = np.linalg.svd(np.eye(L.shape[-1]) + L)
+    return (left[..., -1:] * right[..., -1:, :]).conj()
 
 
 def least_cost(
@@ -142,7 +149,7 @@ def _round(
         return distances(structure.loop_gain(point[None, :-1], omega, G))[0] - least + unit * point[-1]
 
     def room_slopes(point: Vector) -> Float[np.ndarray, "points parameters"]:
-        changes = slopes(distances(structure.loop_gain(neighbours(point[:-1]), omega, G)))
+        changes = slopes(structure, point[:-1], omega, G, _least_singular_vectors)
         return np.column_stack([changes, np.full(len(omega), unit)])
 
     start = np.append(theta, max(-room(np.append(theta, 0)).min(), 0) / unit)

@@ -19,7 +19,6 @@ from .constrained import (
     Vector,
     distances,
     least_cost,
-    neighbours,
     open_loop,
     open_loop_grid,
     slopes,
@@ -68,8 +67,13 @@ class Loops:
         return np.log((errors.real**2 + errors.imag**2).sum((-2, -1)) @ self.weights + 1e-300)
 
     def cost(self, theta: Vector) -> tuple[float, Vector]:
-        costs = self.costs(self.loop_gain(neighbours(theta), self.omega, self.G))
-        return costs[0], slopes(costs)
+        def weigh(L: Response) -> Response:
+            """The errors G S change by -G S dL S."""
+            errors = product(self.G, S := invert(np.eye(self.plant.m) + L))
+            return -2 * product(S, product(errors.conj().mT, errors)).mT
+
+        cost = self.costs(self.loop_gain(theta[None], self.omega, self.G))[0]
+        return cost, self.weights @ slopes(self, theta, self.omega, self.G, weigh) / np.exp(cost)
 
     def has_run_away(self, theta: Vector) -> bool:
         """Whether the loop still has gain where the grid ends, far above every pole and delay."""
@@ -115,7 +119,8 @@ def _starts(
     plant, omega, G = loops.plant, loops.omega[::2], loops.G[::2]
     m, slowest, fastest = plant.m, 0.02 * abs(poles.real).min(), 3 * abs(poles).max()
     crossovers = np.geomspace(slowest, fastest, 1 + int(4 * np.log10(fastest / slowest)))[:, None]
-    reach = abs(np.diagonal(open_loop(plant, crossovers[:, 0]), axis1=1, axis2=2)) + 1e-100
+    sizes = abs(open_loop(plant, crossovers[:, 0]))
+    reach = sizes.diagonal(0, 1, 2) + 1e-12 * sizes.max((1, 2))[:, None] + 1e-100
     # The phase of the plant's own characteristic function and the integrators', less that of a stable one.
     free, rate = Controller(np.zeros((m, plant.n))), np.sqrt(slowest * fastest)
     own = in_blocks(lambda omega: np.linalg.slogdet(characteristic(plant, free, 1j * omega))[0], omega, plant)
@@ -142,4 +147,4 @@ def _starts(
             # A start may miss the bound a little, since the scan's steps in gain are coarse.
             scores = coarse.costs(L) + 5 * np.maximum(1 / bound - distances(L).min(1), 0) / (1 - 1 / bound)
             found += [(scores.min(), signs, thetas[stable][scores.argmin()])]
-    return [start[1:] for start in sorted(found, key=lambda start: start[0])[:_STARTS]]
+    return [start[1:] for start in sorted(found, key=lambda start: start[0])[: _STARTS // stride]]

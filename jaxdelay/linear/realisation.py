@@ -47,35 +47,60 @@ def parts_of(system: Any) -> Parts:
     """Of a python-control system. Its integrators are set apart, so that they can be kept from winding up."""
     require_continuous("The controller", system)
     if hasattr(system, "A"):
-        D, (A, B, C) = system.D, _balanced((system.A, system.B, system.C))
-    else:
-        places = list(np.ndindex(shape := (system.noutputs, system.ninputs)))
-        direct, elements = zip(
-            *(_divided(system.num[i][j], system.den[i][j]) for i, j in places), strict=True
-        )
-        D = np.reshape(direct, shape)
-        A, B, C = joined(list(elements), [j for _, j in places], [i for i, _ in places], len(D))
+        return _split(system.D, _equilibrated((system.A, system.B, system.C)))
+    places = list(np.ndindex(shape := (system.noutputs, system.ninputs)))
+    D, Ki, elements = zip(*(_divided(system.num[i][j], system.den[i][j]) for i, j in places), strict=True)
+    rest = joined(list(elements), [j for _, j in places], [i for i, _ in places], shape[0])
+    return Parts(np.reshape(D, shape), np.reshape(Ki, shape), rest)
+
+
+def _equilibrated(form: Form) -> Form:
+    """Balanced together with B and C, since A alone gives an integrator's state no scale."""
+    A, B, C = form
+    if not (rate := abs(np.linalg.eigvals(A)).max(initial=0)):
+        return form
+    gain = abs(C @ np.linalg.solve(2j * rate * np.eye(len(A)) - A, B)).max() + 1e-300
+    whole = np.block([[abs(A), abs(B).sum(1)[:, None]], [abs(C).sum(0) * rate / gain, 0]])
+    _, (units, _) = scipy.linalg.matrix_balance(whole, permute=False, separate=True)
+    units = units[:-1] / units[-1]
+    return A * units / units[:, None], B / units[:, None], C * units
+
+
+def _split(D: np.ndarray, form: Form) -> Parts:
+    """By the spectral projection onto the poles at the origin."""
+    A, B, C = form
     right, left = (scipy.linalg.null_space(one, 1e-13) for one in (A, A.T))
     # A chain of integrators has no such projection, and stays among the other states.
     if not right.size or right.shape != left.shape or scipy.linalg.svdvals(left.T @ right).min() < 1e-6:
-        return Parts(D, 0 * D, (A, B, C))
+        return Parts(D, 0 * D, form)
     projection, others = right @ np.linalg.solve(left.T @ right, left.T), scipy.linalg.null_space(left.T)
     Ki = C @ projection @ B
-    Ki[abs(Ki) <= 1e-13 * np.outer(abs(C).max(1), abs(B).max(0))] = 0
+    Ki[abs(Ki) <= 1e-13 * abs(Ki).max()] = 0
     return Parts(D, Ki, (others.T @ A @ others, others.T @ (B - projection @ B), C @ others))
 
 
-def _divided(numerator: np.ndarray, denominator: np.ndarray) -> tuple[float, Form]:
-    """The direct term, and the form of what is left."""
+def _divided(numerator: np.ndarray, denominator: np.ndarray) -> tuple[float, float, Form]:
+    """The direct term, the gain of a single integrator, and the form of what is left."""
     numerator, denominator = (np.trim_zeros(np.asarray(one, float), "f") for one in (numerator, denominator))
     if len(numerator) > len(denominator):
         raise JaxdelayError(
             "The controller has more zeros than poles, so its gain grows without bound and no device can run "
             "it. Give its derivative a filter, as pid(kp, ki, kd) does."
         )
-    numerator = np.pad(numerator, (len(denominator) - len(numerator), 0))
+    numerator, integral = np.pad(numerator, (len(denominator) - len(numerator), 0)), 0.0
     direct = numerator[0] / denominator[0]
-    return direct, markov_form((numerator - direct * denominator)[1:], denominator)
+    numerator = (numerator - direct * denominator)[1:]
+    while not denominator[-1] and not numerator[-1]:
+        numerator, denominator = numerator[:-1], denominator[:-1]
+    if not denominator[-1] and denominator[-2]:
+        integral = numerator[-1] / denominator[-2]
+        numerator, denominator = (numerator - integral * denominator[:-1])[:-1], denominator[:-1]
+    # In the element's own unit of time its states are alike in size, so that none passes for rounding error.
+    nonzero = np.trim_zeros(denominator, "b")
+    rate = abs(nonzero[-1] / nonzero[0]) ** (1 / max(len(nonzero) - 1, 1))
+    powers = rate ** -np.arange(len(denominator))
+    A, B, C = markov_form(numerator * powers[1:], denominator * powers)
+    return direct, integral, (rate * A, rate * B, C)
 
 
 def markov_form(numerator: np.ndarray, denominator: np.ndarray) -> Form:

@@ -3,6 +3,8 @@
 import json
 
 import control
+import hypothesis
+import hypothesis.strategies as st
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
@@ -47,6 +49,15 @@ def poles(plant, controller):
 )
 def test_a_python_control_system_gives_its_own_loop_gain(C):
     assert_allclose(loop_gain(PLANT, C)[:, 0, 0], (C * G)(1j * OMEGA) * np.exp(-0.7j * OMEGA), rtol=1e-9)
+
+
+@hypothesis.given(st.floats(-9, 9), st.booleans())
+def test_a_controller_keeps_its_integrator_in_any_unit_of_time(exponent, as_state_space):
+    T = 10**exponent
+    C = (1 + 0.1 / (T * s) + T * s / (0.1 * T * s + 1)) * (T * s + 3) / (T * s + 1)
+    law = jd.Controller.of(control.ss(C) if as_state_space else C)
+    assert_allclose(law.Ki, [[0.3 / T]], rtol=1e-8)
+    assert_allclose(frequency.controller_response(law, OMEGA / T)[:, 0, 0], C(1j * OMEGA / T), rtol=1e-8)
 
 
 def test_several_loops_take_lists_matrices_and_transfer_matrices():

@@ -19,8 +19,9 @@ from .peaks import sensitivity
 from .pid_search import best_pid
 
 _BACK_OFFS = 8
-# Optimal state feedback can have Ms = 1, which a PID approaches only as its gain vanishes.
-_LEAST_BOUND = 1.2
+# Optimal state feedback can have Ms = 1, which a PID approaches only as its gain vanishes. Below the
+# first of these, the PID to compare with gets the second, the lowest Ms that is usual.
+_LEAST_BOUND, _USUAL_BOUND = 1.05, 1.2
 
 
 class PidStatus(Status):
@@ -106,7 +107,7 @@ def rival(plant: DelaySystem, outputs: list[int], Ms: float) -> tuple[Design, bo
         raise JaxdelayError("The plant has more inputs than outputs.")
     read = np.eye(plant.p)[outputs]
     seen = with_evidence(plant.replaced(C=read @ plant.output_matrix, disturbance=None), plant.evidence)
-    design: Any = _limited(seen, max(Ms, _LEAST_BOUND), True)[0]
+    design: Any = _limited(seen, Ms if Ms >= _LEAST_BOUND else _USUAL_BOUND, True)[0]
     if design.result.code != PidStatus.TOO_SENSITIVE:
         design.result.raise_if_failed(None)
     gains = (np.atleast_1d(getattr(design.report, name))[:, None] * read for name in ("kp", "ki", "kd"))

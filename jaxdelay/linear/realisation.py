@@ -61,7 +61,8 @@ def _equilibrated(form: Form) -> Form:
         return form
     gain = abs(C @ np.linalg.solve(2j * rate * np.eye(len(A)) - A, B)).max() + 1e-300
     whole = np.block([[abs(A), abs(B).sum(1)[:, None]], [abs(C).sum(0) * rate / gain, 0]])
-    _, (units, _) = scipy.linalg.matrix_balance(whole, permute=False, separate=True)
+    # matrix_balance warns of factors beyond 2⁶³, which a companion form in slow or fast units needs.
+    units = scipy.linalg.lapack.dgebal(whole, scale=True)[3]
     units = units[:-1] / units[-1]
     return A * units / units[:, None], B / units[:, None], C * units
 
@@ -96,8 +97,8 @@ def _divided(numerator: np.ndarray, denominator: np.ndarray) -> tuple[float, flo
         integral = numerator[-1] / denominator[-2]
         numerator, denominator = (numerator - integral * denominator[:-1])[:-1], denominator[:-1]
     # In the element's own unit of time its states are alike in size, so that none passes for rounding error.
-    nonzero = np.trim_zeros(denominator, "b")
-    rate = abs(nonzero[-1] / nonzero[0]) ** (1 / max(len(nonzero) - 1, 1))
+    ends = next((one for one in map(np.trim_zeros, (denominator, numerator)) if len(one) > 1), np.ones(2))
+    rate = abs(ends[-1] / ends[0]) ** (1 / (len(ends) - 1))
     powers = rate ** -np.arange(len(denominator))
     A, B, C = markov_form(numerator * powers[1:], denominator * powers)
     return direct, integral, (rate * A, rate * B, C)

@@ -19,6 +19,8 @@ from .characteristic import blocks, laplace, log_slopes, polish
 
 # Further left than this, in units of one over the longest lag, exp(-s tau) swamps double precision.
 DEPTH = 25.0
+# Points of the trapezoidal rule round a root.
+_CIRCLE = 16
 _traced_eigenvalues = one_at_a_time(jnp.linalg.eigvals)
 
 
@@ -88,13 +90,14 @@ def _undelayed(plant: DelaySystem, law: Controller) -> Float[Any, "k k"]:
 def _refine(plant: DelaySystem, law: Controller, starts: Starts, count: int, thorough: bool) -> Found:
     upper, reached = jax.vmap(polish, (None, None, 0, 0))(plant, law, starts.s, starts.wanted)
     upper = jnp.where(abs(upper.imag) <= 1e-12 * abs(upper), upper.real, upper)
-    multiplicity = jnp.ones(())
+    multiplicity, radius = jnp.ones(len(upper)), 1e-8 * abs(upper)
     if thorough:
         # A root at the origin must not pass as stable through rounding.
         upper = jnp.where(abs(upper) <= 1e-15 * abs(starts.poles).max(), 0, upper)
-        multiplicity = jax.vmap(_multiplicity, (None, None, 0))(plant, law, upper)
-    roots, repeated = _with_conjugates(upper, reached, starts.s.imag > 0, multiplicity)
-    failed = starts.wanted & (repeated | ~reached)
+        rate = jnp.where(starts.span > 0, 1 / starts.span, abs(starts.poles).max() + 1e-100)
+        upper, multiplicity, radius = _clusters(plant, law, rate, upper, reached)
+    roots, counted = _counted(starts.s, upper, reached, multiplicity, radius)
+    failed = starts.wanted & ~counted
     # Whatever lies behind a start that led nowhere cannot be vouched for.
     roots = jnp.where(roots.real >= jnp.where(failed, starts.s.real, -np.inf).max(), roots, -np.inf)
     roots = roots[jnp.argsort(-roots.real, stable=True)[:count]]
@@ -127,19 +130,68 @@ def _size_to_complete(
     return jnp.where(jnp.isfinite(roots[-1]), 0, size)
 
 
-def _multiplicity(plant: DelaySystem, law: Controller, root: Complex[Array, ""]) -> Float[Array, ""]:
-    first, second, singular = log_slopes(plant, law, root * (1 + 1e-7 * np.exp(1j)))
-    return jnp.where(singular, np.inf, jnp.round(abs(first**2 / second)))
+def _clusters(
+    plant: DelaySystem,
+    law: Controller,
+    rate: Float[Array, ""],
+    roots: Complex[Array, " k"],
+    reached: Bool[Array, " k"],
+) -> tuple[Complex[Array, " k"], Float[Array, " k"], Float[Array, " k"]]:
+    """The centre, the number and the radius of the roots that rounding cannot tell from each of `roots`.
+
+    Rounding blurs a root of multiplicity k by its k-th root. Just outside the blur, contour integrals of
+    (log det Δ)' give the number of roots and their mean to many digits. With no such circle the number is 0.
+    """
+    scale, powers = jnp.maximum(abs(roots), rate), np.arange(1, 4)[:, None]
+
+    def widen(carry: tuple[Array, ...]) -> tuple[Array, ...]:
+        points, pending, radius, number, shift, sharp = carry
+
+        def add(k: Array, sums: tuple[Array, Array]) -> tuple[Array, Array]:
+            offset = radius * jnp.exp(2j * np.pi * (k + 0.5) / _CIRCLE)
+            first, _, noise = jax.vmap(log_slopes, (None, None, 0))(plant, law, roots + offset)
+            return sums[0] + first * offset**powers / points, jnp.maximum(sums[1], noise)
+
+        (inside, mean, square), noise = jax.lax.fori_loop(0, points, add, (0 * roots * powers, 0 * radius))
+        whole, mean = jnp.round(inside.real), mean / inside
+        # One point settles the usual case: a simple root that Newton's method has found sharply.
+        sharp = jnp.where(points == 1, noise < 1e-3, sharp)
+        # Roots that lie further apart than rounding explains are not one.
+        close = abs(square / inside - mean**2) < noise * radius**2 + (1e-4 * scale) ** 2
+        clear = jnp.where(points == 1, sharp & (whole == 1), (noise < 0.1) & (whole > 0) & close)
+        clear &= pending & (abs(inside - whole) < 0.02)
+        number, shift = jnp.where(clear, whole, number), jnp.where(clear, mean, shift)
+        pending &= ~clear & (radius < scale)
+        return jnp.array(_CIRCLE), pending, jnp.where(pending, 2.5 * radius, radius), number, shift, sharp
+
+    nearest = 1e-7 * jnp.where(roots == 0, 1e-7 * scale, abs(roots))
+    start: tuple[Array, ...] = jnp.array(1), reached, nearest, 0 * scale, 0 * roots, reached
+    _, _, radius, number, shift, sharp = jax.lax.while_loop(lambda carry: carry[1].any(), widen, start)
+    centres = jnp.where(sharp | (roots == 0), roots, roots + shift)
+    # A circle that holds a root's conjugate too is centred on the real axis. It must not hide the origin.
+    centres = jnp.where(~sharp & (abs(centres.imag) < radius / 4), centres.real, centres)
+    centres = jnp.where(abs(centres) < radius / 100, 0, centres)
+    return centres, number, radius / 2
 
 
-def _with_conjugates(
-    upper: Complex[Array, " k"], reached: Bool[Array, " k"], paired: Bool[Array, " k"], multiplicity: Any
+def _counted(
+    start: Complex[Array, " k"],
+    upper: Complex[Array, " k"],
+    reached: Bool[Array, " k"],
+    multiplicity: Float[Array, " k"],
+    radius: Float[Array, " k"],
 ) -> tuple[Complex[Array, " 2*k"], Bool[Array, " k"]]:
-    """Each root followed by its conjugate or -inf, and which were reached more often than they occur."""
-    roots = jnp.stack([upper.real + 1j * abs(upper.imag), upper.real - 1j * abs(upper.imag)], 1)
-    roots = jnp.where(jnp.stack([reached, reached & paired], 1), roots, -np.inf).reshape(-1)
-    copies = (abs(upper[:, None] - roots) <= 1e-8 * abs(upper[:, None])).sum(1)
-    return roots, copies > multiplicity
+    """Each root followed by its conjugate or -inf, and which starts they count for.
+
+    A root goes to as many starts as its multiplicity, the nearest first.
+    """
+    upper, paired = upper.real + 1j * abs(upper.imag), start.imag > 0
+    place = abs(start - upper).argsort().argsort()
+    rivals = reached & (place <= place[:, None])
+    same, mirrored = (abs(upper[:, None] - one) <= radius[:, None] for one in (upper, upper.conj()))
+    counted = reached & ((rivals & same).sum(1) + (rivals & mirrored & paired).sum(1) <= multiplicity)
+    roots = jnp.where(jnp.stack([counted, counted & paired], 1), jnp.stack([upper, upper.conj()], 1), -np.inf)
+    return roots.reshape(-1), counted
 
 
 def frequency_bound(plant: DelaySystem, law: Controller, edge: Any) -> Float[Array, ""]:

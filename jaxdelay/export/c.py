@@ -121,7 +121,7 @@ def _tables(law: SampledController) -> dict[str, np.ndarray]:
     }
     if (observer := law.observer) is not None:
         tables["observer_delta"] = observer.A - np.eye(len(observer.A))
-        for key in "B", "C", "reference", "rest", "ages", "channels":
+        for key in "B", "C", "reference", "steer", "rest", "ages", "channels":
             tables[f"observer_{key.lower()}"] = np.asarray(getattr(observer, key))
     return tables
 

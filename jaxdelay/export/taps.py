@@ -39,6 +39,7 @@ def _rows(law: SampledController) -> Iterator[tuple[Any, ...]]:
             "A": ([1], estimates, estimates),
             "C": ([0], inputs, estimates),
             "reference": ([""], inputs, states),
+            "steer": ([""], estimates, states),
             "rest": ([""], estimates + [f"bias of {name}" for name in inputs], signals),
         }
         yield from _entries(observer, "observer.", terms)

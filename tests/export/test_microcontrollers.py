@@ -134,3 +134,19 @@ def test_the_chatter_law_fits_an_atmega328p(chatter, tmp_path, precision, order)
 def test_a_law_that_does_not_fit_says_so_when_it_is_compiled(tmp_path):
     code = jd.to_c(jd.lqr(CHATTER, 100, 1).controller.sample(0.004), "law", precision="float", header="law.h")
     assert "does not fit in this chip's RAM" in build_for_avr(code, "float", tmp_path).stderr
+
+
+@needs_a_compiler
+@pytest.mark.parametrize(
+    ("smith", "order", "atol"), [(False, None, 1e-11), (True, None, 1e-11), (True, 8, 0.01)]
+)
+def test_a_classical_controller_follows_its_set_point_in_c(tmp_path, smith, order, atol):
+    pid = jd.pid(2, 0.02, 10)
+    law = (jd.smith_predictor(HEATER, pid) if smith else pid).sample(0.5)
+    library, memory, u, state = compiled(law, tmp_path, order=order), np.zeros(200), np.zeros(1), law.init()
+    call(library.law_init, memory, None, None)
+    for k in range(200):
+        x, setpoint = law.x_op + np.sin(k / 30) ** 2, law.x_op + np.tanh(k / 50) ** 2
+        expected, state = law.step(state, x, setpoint)
+        call(library.law_step, memory, x, setpoint, None, u)
+        assert_allclose(u, expected, rtol=0, atol=atol)

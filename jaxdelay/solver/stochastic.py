@@ -24,7 +24,7 @@ from ..compiled.staging import visible
 from ..compiled.traced import bounded_jit
 from ..results import JaxdelayError, Result, is_traced
 from ..signals import as_key
-from .functions import Functions, as_given
+from .functions import Functions
 from .limits import WINDOW, power_of_two, require_room
 from .solution import Solution, SolveStatus
 from .state import Counts
@@ -161,8 +161,8 @@ def _march(
         return between(read(back), read(back + 1), offsets - back)
 
     def change(t: Array, x: Array, lagged: Array, increment: Array) -> Array:
-        g = diffusion(t, x, given := as_given(f, lagged, False))
-        return dt.astype(x.dtype) * f(t, x, given)[0] + (g * increment if g.ndim == 1 else g @ increment)
+        g = diffusion(t, x, lagged)
+        return dt.astype(x.dtype) * f(t, x, lagged)[0] + (g * increment if g.ndim == 1 else g @ increment)
 
     def step(carry: tuple[Array, ...], item: tuple[Array, Array, Array]) -> tuple[tuple[Array, ...], None]:
         (x, past, kept, reach), (k, row, increment) = carry, item
@@ -170,7 +170,8 @@ def _march(
         past = lax.dynamic_update_index_in_dim(past, x, k & (ring - 1), 0)
         kept = lax.dynamic_update_index_in_dim(kept, x, row, 0)
         delays = tau(t, x) if callable(tau) else tau
-        later = x + each(functools.partial(change, t))(x, lagged(past, k, delays / dt), increment)
+        read, shape = lagged(past, k, delays / dt), f.program.block.takes[2][0]
+        later = x + each(functools.partial(change, t))(x, read.reshape(shape + key.shape), increment)
         reach = _extremes(reach, delays) if callable(tau) else reach
         return (jnp.where(k < total, later, x), past, kept, reach), None
 

@@ -72,7 +72,7 @@ def changed(**fields):
         (b"[" * 5000, "not a jaxdelay controller"),
         (VERSION_1.read_bytes()[:200], "cut short"),
         (b'{"format": "jaxdelay-controller", "version": 1}', "has no 'K0'"),
-        (changed(version=4), "version 4.*Upgrade"),
+        (changed(version=5), "version 5.*Upgrade"),
         (changed(version="x"), "damaged"),
         (changed(K0=[[1, 2, 3]]), "damaged.*shape"),
         (changed(K0=[[1, np.nan]]), "damaged.*NaN"),

@@ -2,6 +2,7 @@
 
 import functools
 
+import jax
 import numpy as np
 import scipy.special
 
@@ -47,6 +48,27 @@ def after_another_length():
     return {"plain": driven(1500, 3.7)}
 
 
+def doses(hidden):
+    """A hundred short doses, found in the trace or listed in `jumps`."""
+    jumps = np.add.outer(24.0 * np.arange(100), [0, 1 / 12]).ravel() if hidden else None
+    pulse = jax.custom_jvp(lambda t: 1.0 * (t % 24 < 1 / 12))
+    pulse.defjvps(lambda change, *_: 0 * change)
+
+    def f(t, c, lagged, rate):
+        return 1200 * (pulse(t) if hidden else t % 24 < 1 / 12) - rate * (c + lagged[0])
+
+    return lambda rate: jd.solve(f, 0, [0, 2400], 1.7, rate, jumps=jumps, method="explicit", throw=False).xs
+
+
+def switched():
+    found, listed = doses(False), jax.jit(doses(True))
+    return {
+        "plain": lambda: found(0.05),
+        **transformed(found, 0.05),
+        "jit with the jumps listed": lambda: listed(0.05),
+    }
+
+
 def signal(samples):
     rng = np.random.default_rng(0)
     ts, values = np.sort(rng.uniform(size=samples)), rng.normal(size=samples)
@@ -62,7 +84,7 @@ def multisine(samples):
 
 def distributed():
     return {
-        "plain": lambda: jd.distributed_delay(2.0, np.exp),
+        "plain": lambda: jd.distributed_delay(2.0, np.exp, nodes=12),
         "SciPy": lambda: scipy.special.roots_legendre(12),
     }
 
@@ -77,6 +99,7 @@ CASES = [
     case("a state-dependent delay", PROBLEMS["state-dependent"], 1e-8, {jitcdde: (1e-9,)}, ["grad"]),
     case("100 states", PROBLEMS["100 states"], 1.7e-8, {tsdynamics: (1e-12, 1)}, ["grad"]),
     case("1,000 states", ring_of(1000), 1.7e-8, {tsdynamics: (1e-12, 1)}, ALL),
+    Case("solve", "100 doses written with %", switched),
     Case("solve", "1 million outputs", lambda: solved(with_outputs(10**6), 1.7e-8, {tsdynamics: (1e-6, 1)})),
     Case("solve", "10 million outputs", lambda: solved(with_outputs(10**7), 1.7e-8, {})),
     Case("solve", "1,500 held samples, after a call with 1,000", after_another_length),

@@ -76,7 +76,7 @@ def run(args: argparse.Namespace) -> None:
             if delays
             else "Found no delay.\n"
         )
-    print(design.report)
+    print(arguments.in_flags(str(design.report), args))
     print(f"\nstates {', '.join(law.state_names or ())}; inputs {', '.join(law.input_names or ())}")
     if law.observer is None:
         print(f"K0 = {in_words(law.K0)}" + (f", Ki = {in_words(law.Ki)}" if integral else ""))

@@ -59,6 +59,8 @@ def save(path: str | os.PathLike, controller: object) -> None:
 
 def load(path: str | os.PathLike) -> Controller:
     """Read a controller that `save` wrote."""
+    if not isinstance(path, str | os.PathLike):
+        raise JaxdelayError(f"path must be a file's path, but is of type {type(path).__name__}.")
     document = _read(Path(path))
     if not isinstance(document, dict) or document.get("format") != FORMAT:
         raise JaxdelayError(

@@ -1,6 +1,8 @@
 from . import examples as examples
 from . import plots as plots
 from .analysis.frequency import frequency_response as frequency_response
+from .analysis.linearise import linearise as linearise
+from .analysis.lyapunov import lyapunov_exponents as lyapunov_exponents
 from .analysis.margins import critical_delay as critical_delay
 from .analysis.margins import margins as margins
 from .analysis.peaks import peak_gain as peak_gain
@@ -44,8 +46,6 @@ from .signals import Signal as Signal
 from .signals import multisine as multisine
 from .solver.distributed import distributed_delay as distributed_delay
 from .solver.events import Event as Event
-from .solver.linearise import linearise as linearise
-from .solver.lyapunov import lyapunov_exponents as lyapunov_exponents
 from .solver.solution import Solution as Solution
 from .solver.solution import SolveStatus as SolveStatus
 from .solver.solve import solve as solve

@@ -6,7 +6,6 @@ from numpy.testing import assert_allclose
 
 import jaxdelay as jd
 from jaxdelay.linear.basis import Kernel
-from jaxdelay.linear.stepping.response import _march
 
 PLANT = jd.DelaySystem(-1, 1, tau=0.5, Ad=-0.2, x_op=20, u_op=5)
 TS = np.array([0, 1, 2, 3.0])

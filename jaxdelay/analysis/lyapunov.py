@@ -13,10 +13,10 @@ from .. import checks
 from ..compiled.staging import visible
 from ..compiled.traced import bounded_jit
 from ..results import JaxdelayError, Result
-from .events import RightHandSide
-from .functions import Functions, traced_functions
-from .solution import SolveStatus
-from .solve import solve
+from ..solver.events import RightHandSide
+from ..solver.functions import Functions, traced_functions
+from ..solver.solution import SolveStatus
+from ..solver.solve import solve
 
 _RTOL = 1e-7
 # The share of the duration in which the solution settles, and the same again for the perturbations.

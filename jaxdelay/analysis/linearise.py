@@ -12,8 +12,8 @@ from .. import checks
 from ..compiled.traced import bounded_jit
 from ..linear.plant import DelaySystem
 from ..results import Result, Status
-from .events import RightHandSide
-from .functions import Functions, as_given, traced_functions
+from ..solver.events import RightHandSide
+from ..solver.functions import Functions, as_given, traced_functions
 
 _ITERATIONS, _HALVINGS = 100, 30
 

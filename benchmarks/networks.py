@@ -21,7 +21,8 @@ NEUROLIB = f"""
 import timeit, numpy as np
 from neurolib.models.hopf import HopfModel
 rng = np.random.default_rng(0)
-model = HopfModel(Cmat=rng.uniform(size=({NODES}, {NODES})) / {NODES}, Dmat=rng.uniform(1, 200, ({NODES}, {NODES})))
+shape = {NODES}, {NODES}
+model = HopfModel(Cmat=rng.uniform(size=shape) / {NODES}, Dmat=rng.uniform(1, 200, shape))
 model.params.update(duration={DURATION}, dt={DT}, sigma_ou=0.01, signalV=20)
 print(timeit.timeit(model.run, number=1), np.median(timeit.repeat(model.run, number=1, repeat=5)))
 """

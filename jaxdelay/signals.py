@@ -125,8 +125,9 @@ def _sines(amplitudes: Array, frequencies: Array, t: Array) -> Array:
 
 def as_key(key: PRNGKeyArray | int) -> PRNGKeyArray:
     """A JAX random key from one, from its bits or from a seed."""
-    seed = np.ndim(key) == 0 and not is_key(key)
-    return jax.random.key(key) if seed else key if is_key(key) else jax.random.wrap_key_data(key)
+    if is_key(key):
+        return jnp.asarray(key)
+    return jax.random.wrap_key_data(jnp.asarray(key)) if np.ndim(key) else jax.random.key(key)
 
 
 def multisine(

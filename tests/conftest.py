@@ -48,7 +48,7 @@ def pytest_collection_modifyitems(items):
 
 @pytest.fixture(autouse=True)
 def one_step_formula(request, monkeypatch):
-    """Under jit `solve` compiles the stiff formula too, which doubles the time. Only its own tests need it."""
+    """Under jit `solve` compiles the stiff formula too, which doubles the time. Few tests need it."""
     if request.path.name != "test_stiff.py":
         monkeypatch.setattr("jaxdelay.solver.limits.FEW_STATES", 0)
 

@@ -29,6 +29,8 @@ class Sample(NamedTuple):
     rate: Float[Array, " guards"]
     # Whatever else the caller wants to know at the time that is found.
     extra: Any
+    # How far ahead the guards are known to be smooth on the scale of their tangents.
+    horizon: Float[Array, ""] | float = jnp.inf
 
 
 class _Search(NamedTuple):
@@ -63,7 +65,9 @@ def first_change(
         t = jnp.where(from_high, high.t - behind - beyond, low.t + ahead + beyond)
         bracketed, inside = high.t < jnp.inf, (low.t < t) & (t < high.t) & (refinements < _NEWTON_STEPS)
         t = jnp.where(bracketed & ~inside, (low.t + high.t) / 2, t)
-        new = sample(jnp.minimum(t, jnp.minimum(low.t + jnp.maximum(stride, finest), end)))
+        new = sample(
+            jnp.minimum(t, jnp.minimum(low.t + jnp.minimum(jnp.maximum(stride, finest), low.horizon), end))
+        )
 
         length, changed = new.t - low.t, new.changed.any()
         rise, room = new.slack - low.slack, _CURVATURE * (jnp.abs(low.slack) + jnp.abs(new.slack))

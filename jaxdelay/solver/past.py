@@ -77,6 +77,10 @@ class Past(NamedTuple):
         """Whether the pieces at these times have left the ring."""
         return (self.total > len(self.ring.span)) & (t < self.ring.take(self.total).span[0])
 
+    def start_of(self, index: Int[Array, "*index"]) -> Float[Array, "*index"]:
+        """The times at which these pieces start, or infinity for those to come."""
+        return jnp.where(index < self.total, self.ring.take(index).span[..., 0], jnp.inf)
+
     def find(
         self, t: Float[Array, "times delays"], near: Int[Array, " delays"]
     ) -> Int[Array, "times delays"]:
@@ -86,15 +90,12 @@ class Past(NamedTuple):
         """
         oldest = jnp.maximum(self.total - len(self.ring.span), 0)
 
-        def start(index: Array) -> Array:
-            return jnp.where(index < self.total, self.ring.take(index).span[..., 0], jnp.inf)
-
         def too_late(index: Array) -> Array:
-            return (index > oldest) & (start(index) >= t[0])
+            return (index > oldest) & (self.start_of(index) >= t[0])
 
         def stride(walk: tuple[Array, Array]) -> tuple[Array, Array]:
             found, reached = walk
-            starts = start(reached + jnp.arange(1, STRIDE + 1, dtype=reached.dtype)[:, None])
+            starts = self.start_of(reached + jnp.arange(1, STRIDE + 1, dtype=reached.dtype)[:, None])
             return found + sum((each < t).astype(found.dtype) for each in starts), reached + STRIDE
 
         first = lax.while_loop(

@@ -40,9 +40,9 @@ def watch(
     count, blind = len(before.modes), before.chatters[: len(before.modes)]
     stretch = stretch._replace(modes=equation.modes(jnp.where(blind, jnp.nan, before.modes)))
 
-    def read(time: Array) -> tuple[Array, Array, Array, Array]:
+    def read(time: Array) -> tuple[Array, ...]:
         here = jnp.where(time == t, state.x, jnp.where(time == end, x, piece(time)))
-        recall, _ = stretch.recaller(
+        recall, (numbers, earlier) = stretch.recaller(
             state.past, stretch.earlier(stretch.inside(time), here)[None], state.near, None
         )
         (modes, values), (_, rates) = jax.jvp(
@@ -50,17 +50,21 @@ def watch(
             (time, here),
             (jnp.ones_like(t), piece.slope(time)),
         )
-        return here, modes, values, rates
+        # A long step must not pass over a spike in the past, so it is read at every second piece at least.
+        horizon = jnp.where(
+            stretch.reads_history(earlier), jnp.inf, state.past.start_of(numbers + 2) - earlier
+        )
+        return here, modes, values, rates, jnp.maximum(horizon.min(), 0) + 4 * stretch.resolution
 
     start = read(t)
     sides, offsets = _sides(before, start[2][count:], start[3][count:], stretch.resolution)
 
-    def sample(time: Array, reading: tuple[Array, Array, Array, Array]) -> Sample:
-        _, modes, values, rates = reading
+    def sample(time: Array, reading: tuple[Array, ...]) -> Sample:
+        _, modes, values, rates, horizon = reading
         signs = jnp.concatenate([jnp.where(blind, jnp.nan, 1), jnp.where(sides == 0, jnp.nan, sides)])
         slack = signs * (values - jnp.pad(offsets, (count, 0)))
         changed = jnp.concatenate([(modes != before.modes) & ~jnp.isnan(modes) & ~blind, slack[count:] <= 0])
-        return Sample(time, changed, slack, signs * rates, reading[:3])
+        return Sample(time, changed, slack, signs * rates, reading[:3], horizon)
 
     first = sample(t, start)
     limit = jnp.where(verdict.advances, end, t)

@@ -61,6 +61,13 @@ def test_a_fast_square_wave_is_not_aliased():
     assert x == pytest.approx(4 * np.arccos(0.99), rel=1e-8)
 
 
+def test_a_switch_sees_a_narrow_smooth_spike_in_the_past():
+    def f(t, x, z, _):
+        return jnp.array([-2e6 * (t - 5) / (1 + 1e6 * (t - 5) ** 2) ** 2, z[0, 0] > 0.5])
+
+    assert jd.solve(f, [4e-8, 0], [0, 200], 30.3, atol=1e-6).xs[-1, 1] == pytest.approx(0.002, rel=1e-3)
+
+
 def test_the_gradient_follows_a_switch_on_a_delayed_state():
     def last(p):
         return jd.solve(lambda t, x, z, level: (z[0] < level) - x, 0, [0, 2.5], p[1], p[0]).xs[-1, 0]

@@ -105,7 +105,7 @@ def _from_drift(fit: Estimate) -> Covariance:
 
 
 def _terms(model: Model) -> list[Parameter]:
-    return [key for key in model.free if key.kind < Kind.SENSOR and key.kind != Kind.ENTRY]
+    return [key for key in model.free if key.of_the_plant]
 
 
 def _beyond(wide: np.ndarray, narrow: np.ndarray) -> np.ndarray:

@@ -119,10 +119,8 @@ def likelihood_of(model: Model, log: Samples, space: StateSpace | None = None) -
         return None
 
 
-def slopes_of(likelihood: Likelihood | None) -> tuple[np.ndarray, np.ndarray] | None:
+def slopes_of(likelihood: Likelihood) -> tuple[np.ndarray, np.ndarray] | None:
     """Its `derivatives`, unless they overflow, as at a predictor that is only just stable."""
-    if likelihood is None:
-        return None
     with np.errstate(all="ignore"):
         gradient, information = likelihood.derivatives()
     return (gradient, information) if information.trace() < 1e100 else None

@@ -50,6 +50,11 @@ class Parameter(NamedTuple):
     power: int = 0
     delay: int = NONE
 
+    @property
+    def of_the_plant(self) -> bool:
+        """Whether it belongs to the plant itself, and not to the noises."""
+        return self.kind < Kind.SENSOR and self.kind != Kind.ENTRY
+
 
 class Block(NamedTuple):
     output: int

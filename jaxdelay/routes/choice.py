@@ -228,8 +228,7 @@ def _white_as_it_is(model: Model, problem: Problem) -> bool:
 
 
 def _terms(model: Model) -> frozenset[Parameter]:
-    """The plant's own parameters, without the noises'."""
-    return frozenset(key for key in model.values if key.kind < Kind.SENSOR and key.kind != Kind.ENTRY)
+    return frozenset(key for key in model.values if key.of_the_plant)
 
 
 def _misses_the_start(model: Model, best: Estimate, problem: Problem) -> bool:

@@ -198,6 +198,6 @@ def _march(
 
 
 def _extremes(reach: Float[Array, " 2"], delays: Float[Array, " delays"]) -> Float[Array, " 2"]:
-    """The shortest and the longest delay so far."""
+    """The shortest and the longest delay so far. A NaN shows in the first, and does not hide the second."""
     delays = lax.stop_gradient(delays)
-    return jnp.stack([jnp.minimum(reach[0], delays.min()), jnp.maximum(reach[1], delays.max())])
+    return jnp.stack([jnp.minimum(reach[0], delays.min()), jnp.fmax(reach[1], delays.max())])

@@ -1,12 +1,15 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint
+.PHONY: demo test test-all lint
 
 demo: .venv/installed
 	$(BIN)/jaxdelay demo
 
 test: .venv/installed
+	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadgroup -m "not slow"
+
+test-all: .venv/installed
 	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadgroup
 
 lint: .venv/installed

@@ -38,6 +38,7 @@ def test_the_demo_reaches_the_optimum_and_draws_it(tmp_path, capsys):
     assert (tmp_path / "demo.png").stat().st_size > 10_000
 
 
+@pytest.mark.slow
 def test_a_log_with_an_unknown_delay_becomes_c(log, capsys):
     assert main(["learn", *log, "--max-tau", "2", "--Q", "100", "--out", "law.json", "--plot"]) == 0
     assert "Found the delay 1.3 " in capsys.readouterr().out

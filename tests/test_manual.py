@@ -38,6 +38,7 @@ def test_the_api_page_lists_every_public_name():
 
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=name)
+@pytest.mark.slow
 def test_a_notebook_runs_and_draws(path, tmp_path):
     notebook = nbclient.execute(nbformat.read(path, 4), cwd=str(tmp_path), timeout=300)
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]

@@ -69,6 +69,24 @@ def switched():
     }
 
 
+def mackey_glass(t, x, lagged, beta):
+    return beta * lagged[0] / (1 + lagged[0] ** 10) - 0.1 * x
+
+
+def linearised():
+    def gain(beta):
+        return jd.linearise(mackey_glass, 1.3, 17, beta).Ad
+
+    return {"plain": lambda: gain(0.2), **transformed(gain, 0.2)}
+
+
+def exponents():
+    def largest(beta):
+        return jd.lyapunov_exponents(mackey_glass, 1.2, 17, beta, duration=20_000, count=2)
+
+    return {"plain": lambda: largest(0.2), **transformed(largest, 0.2, ["vmap"])}
+
+
 def signal(samples):
     rng = np.random.default_rng(0)
     ts, values = np.sort(rng.uniform(size=samples)), rng.normal(size=samples)
@@ -105,6 +123,8 @@ CASES = [
     Case("solve", "1,500 held samples, after a call with 1,000", after_another_length),
     Case("solve", "100,000 held samples, a delay of 10,000", lambda: {"plain": driven(10**5, 10_000.3)}),
     Case("solve", "1 million held samples, a delay of 10,000", lambda: {"plain": driven(10**6, 10_000.3)}),
+    Case("linearise", "Mackey-Glass", linearised),
+    Case("lyapunov_exponents", "Mackey-Glass, two over 20,000", exponents),
     Case("Signal", "1 million samples", lambda: signal(10**6)),
     Case("multisine", "100,000 times", lambda: multisine(10**5)),
     Case("distributed_delay", "12 nodes", distributed),

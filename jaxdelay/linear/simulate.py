@@ -61,13 +61,12 @@ def simulate(
     problem = pose(plant, ts, history, x0, controller, u, disturbance, setpoint, loads, max_steps)
     outputs, result = respond(problem, ts, max_steps)
     xs, us = result.raise_if_failed(outputs) if throw else outputs
-    # A trajectory refuses NaN, so the results are filled in afterwards.
-    data = Trajectory(
-        ts, np.zeros(xs.shape), np.zeros(us.shape), _is_held(problem.drive, ts), **_names(plant, controller)
-    )
+    # A trajectory refuses NaN and copies its arrays, so the results are filled in afterwards.
+    blank = ts[:1], np.zeros((1, xs.shape[1])), np.zeros((1, us.shape[1]))
+    data = Trajectory(*blank, _is_held(problem.drive, ts), **_names(plant, controller))
     ys = None if plant.C is None else xs @ on_host(plant.C).T
     measured = None if problem.drive.loads is None else on_host(problem.drive.loads.values(ts, ts[0]))
-    return data.filled(xs=xs, us=us, outputs=ys, loads=measured)
+    return data.filled(ts=ts, xs=xs, us=us, outputs=ys, loads=measured)
 
 
 def _names(plant: DelaySystem, controller: Any) -> dict[str, Any]:

@@ -86,6 +86,7 @@ def test_with_two_inputs_the_weaker_loop_sets_each_margin():
     assert both[:4] == pytest.approx([alone[:, 0].max(), *alone[:, 1:4].min(0)], rel=1e-9)
 
 
+@pytest.mark.slow
 def test_a_controller_with_memory_stays_fixed_while_the_delay_grows():
     plant = dead_time(1, 0.5)
     controller = jd.lqr(plant, 1, 1).controller

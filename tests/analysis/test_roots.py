@@ -186,6 +186,7 @@ def test_the_lobes_reach_down_to_their_known_limit():
     assert chart.values[:, 0] == pytest.approx(-0.05)
 
 
+@pytest.mark.slow
 def test_a_chart_settles_stiff_cells_and_marks_those_without_a_plant():
     def loop(a, k):
         return jd.DelaySystem(a, tau=1, Bd=1), k

@@ -35,6 +35,7 @@ def test_the_rig_log_gives_its_delay_and_only_the_true_terms():
     assert excess(designed(fit), CHATTER) < 1e-4
 
 
+@pytest.mark.slow
 def test_a_disturbance_under_feedback_does_not_bias_the_controller():
     def shaken(seed):
         pushes = 7.5 * np.random.default_rng(seed).normal(size=(6001, 1))

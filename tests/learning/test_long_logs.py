@@ -67,6 +67,7 @@ def test_a_log_that_a_traced_function_closes_over_is_surveyed_as_in_a_plain_call
     assert not traced.Ku.basis.size and traced.plant.tau.shape == (1,)
 
 
+@pytest.mark.slow
 def test_eight_states_and_three_inputs():
     plant, log = logs.random_log(8, 3, 0.01, 6000, seed=1)
     assert logs.excess(plant, jd.learn(log, 1, 1, 1).controller) < 1e-5

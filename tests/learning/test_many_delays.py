@@ -28,5 +28,6 @@ def test_the_default_learns_them(name, noise):
 
 
 @pytest.mark.parametrize("name", PLANTS)
+@pytest.mark.slow
 def test_algorithm_1_learns_them(name):
     assert kick(jd.learn(log(name), 1.5, 100, 1, method="paper", basis_size=4), (PLANTS[name], 100, 1)) < 1e-2

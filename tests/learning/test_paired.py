@@ -99,12 +99,14 @@ def test_an_upper_bound_on_the_delay_will_do():
     assert excess(learn(chatter(), tau=2.0), CHATTER) < 1e-4
 
 
+@pytest.mark.slow
 def test_a_second_delay_is_found_unasked():
     plant, case = reference("two_delays")
     assert excess(jd.learn(probe(plant), 1.1, 1, 1, basis_size=16), (plant, np.eye(2), np.eye(1))) < 1e-6
     np.testing.assert_allclose(jd.learn(probe(plant), [1.1, 0.4], 1, 1).controller.K0, case["K0"], rtol=1e-3)
 
 
+@pytest.mark.slow
 def test_four_states_and_two_inputs():
     for seed in range(3):
         plant, R = random_plant(np.random.default_rng(seed), 4, 2)
@@ -129,6 +131,7 @@ def test_the_rig_log():
     assert (law.state_names, law.input_names) == (("x1", "x2"), ("u",))
 
 
+@pytest.mark.slow
 def test_the_platoon_from_four_runs():
     runs = [jd.read_log(shared(f"logs/platoon_{k}.csv"), states=[1, 2, 3, 4], inputs=5) for k in range(1, 5)]
     platoon = jd.examples.platoon()

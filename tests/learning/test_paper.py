@@ -65,6 +65,7 @@ def test_the_paired_method_also_keeps_its_iterates():
         },
     ],
 )
+@pytest.mark.slow
 def test_a_researcher_can_change_the_basis_the_windows_and_the_rule(options):
     design = jd.policy_iteration(
         jd.integrals(cutting(), 1.3, **options), 100, 1, initial=CUTTING.initial, delta=1e-3

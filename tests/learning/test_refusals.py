@@ -66,6 +66,7 @@ def test_bad_arguments_are_named(change, cause):
         jd.learn(**{"data": chatter(), "tau": 1.3, "Q": CHATTER.Q, "R": 1} | change)
 
 
+@pytest.mark.slow
 def test_no_accepted_controller_of_a_small_campaign_destabilises():
     def learn(case):
         return jd.learn(
@@ -81,6 +82,7 @@ def test_no_accepted_controller_of_a_small_campaign_destabilises():
     assert np.nanmedian(excess[good]) < 1e-4
 
 
+@pytest.mark.slow
 def test_large_cancelling_terms_do_not_beat_the_true_structure():
     """With many states and a short delay, x(t - tau) is nearly a combination of the other regressors."""
     assert campaign.judged(campaign.default, campaign.draw(832)) < 1e-5
@@ -92,6 +94,7 @@ def test_a_safe_controller_that_is_far_from_the_optimum_is_refused():
         campaign.paired(campaign.draw(5373))
 
 
+@pytest.mark.slow
 def test_extra_terms_that_hide_too_short_a_delay_are_not_trusted():
     case = campaign.draw(9391)
     with pytest.raises(jd.JaxdelayError, match="standard errors from instability"):

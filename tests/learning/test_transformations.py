@@ -15,6 +15,7 @@ def learn(log, tau=1.3, R=1.0, **options):
     return jd.learn(log, tau, 100, R, basis_size=4, delayed_input=False, throw=False, **options)
 
 
+@pytest.mark.slow
 def test_a_batch_of_traced_logs_equals_the_plain_calls_and_fails_by_member():
     idle = dataclasses.replace(LOG, us=0 * LOG.us)
     jittered = dataclasses.replace(LOG, ts=LOG.ts + 1e-3 * np.sin(LOG.ts))
@@ -24,7 +25,10 @@ def test_a_batch_of_traced_logs_equals_the_plain_calls_and_fails_by_member():
     np.testing.assert_allclose(designs.controller.K0[0], learn(LOG).controller.K0, rtol=1e-8)
 
 
-@pytest.mark.parametrize(("method", "compiled"), [("paired", jax.jit), ("paper", lambda function: function)])
+@pytest.mark.parametrize(
+    ("method", "compiled"),
+    [("paired", jax.jit), pytest.param("paper", lambda function: function, marks=pytest.mark.slow)],
+)
 def test_gradients_in_the_data_and_the_weights_match_finite_differences(method, compiled):
     def gain(xs, R):
         law = learn(dataclasses.replace(LOG, xs=xs), R=R, method=method).controller

@@ -76,6 +76,7 @@ def test_the_loops_roots_are_the_regulators_and_the_filters():
         assert abs(found - root).min() < 1e-6
 
 
+@pytest.mark.slow
 def test_the_margins_are_where_the_loop_turns_unstable():
     controller = jd.lqg(LAGS, 1, 0.1, integral=[0]).controller
     margins, limit = jd.margins(LAGS, controller), jd.critical_delay(LAGS, controller)
@@ -84,6 +85,7 @@ def test_the_margins_are_where_the_loop_turns_unstable():
     assert limit == pytest.approx(3.3 + margins.delay, rel=1e-5)
 
 
+@pytest.mark.slow
 def test_the_cost_is_the_integral_along_a_simulation():
     controller, ts = jd.lqg(SPRING, 10, 1, **NOISES).controller, np.linspace(0, 80, 16_001)
     run = jd.simulate(SPRING, ts, [0, 0], x0=[0, 1], controller=controller)

@@ -65,6 +65,7 @@ def test_each_element_of_a_column_has_its_own_dead_time():
 
 
 @pytest.mark.parametrize("seed", range(4))
+@pytest.mark.slow
 def test_drift_that_comes_in_with_the_inputs_is_no_reason_for_shared_states(seed):
     rng = np.random.default_rng(seed)
     us = np.c_[steps(rng, 2400, 160), steps(rng, 2400, 200)]
@@ -103,6 +104,7 @@ def test_a_state_delay_shows_in_the_position_alone():
     assert_allclose(jd.roots(fit.plant, count=2), jd.roots(plant, count=2), atol=0.01)
 
 
+@pytest.mark.slow
 def test_two_state_delays_are_told_apart():
     springs = [[[0, 0], [-1, 0]], [[0, 0], [2, 0]]]
     plant = jd.DelaySystem([[0, 1], [-5.5, -1.5]], [0, 1], tau=[0.7, 2.3], Ad=springs, C=[1, 0])

@@ -49,6 +49,7 @@ def test_a_fits_gradient_in_the_log(argument):
     assert_allclose(slopes, difference(function, data[argument], direction, 1e-3), rtol=0.02, atol=2e-3)
 
 
+@pytest.mark.slow
 def test_a_controller_under_jit_and_its_gradients():
     value, (in_log, in_weight) = jax.jit(jax.value_and_grad(lambda *a: loop(*a)[0], (0, 1)))(LOG.xs, 0.05)
     assert value == pytest.approx(float(loop(LOG.xs)[0]), rel=1e-5)

@@ -46,6 +46,7 @@ def test_gradients_are_right_where_the_solution_is_zero(gradient):
     assert_allclose(gradient(1.0, 1.4, 0.0, 0.0, 30.0)[2:], expected, rtol=1e-8)
 
 
+@pytest.mark.slow
 def test_forward_mode_batches_and_second_derivatives_agree_with_the_closed_form():
     def end(a):
         return end_of(0.3, a, 1.0, None, 0.9)
@@ -55,6 +56,7 @@ def test_forward_mode_batches_and_second_derivatives_agree_with_the_closed_form(
     assert_allclose(jax.jacfwd(end_of)(1.0, 1.0, 0.0, 1.0, 1.5), 1, rtol=1e-9)
 
 
+@pytest.mark.slow
 def test_every_gradient_matches_finite_differences():
     rng = np.random.default_rng(0)
     ts, times = np.linspace(0, 3, 16), np.array([0, 0.31, 0.72, 1.63])
@@ -99,6 +101,7 @@ def test_gradients_reach_what_a_function_closes_over_and_its_undeclared_jumps():
     assert_allclose(jax.grad(end)(np.array([0.5, 2.0])), [-fade, 1 - fade], rtol=1e-8)
 
 
+@pytest.mark.slow
 def test_gradients_pass_through_a_sampled_controller():
     ts = np.linspace(0, 3, 7)
 

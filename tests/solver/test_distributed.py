@@ -25,7 +25,9 @@ def by_a_running_integral(stiffness):
     return jd.solve(f, [1, 0, 10], np.linspace(0, 100, 11), 10, rtol=1e-10).xs[:, 0]
 
 
-@pytest.mark.parametrize(("stiffness", "nodes"), [(36.0, None), (36.0, 12), (1600.0, None)])
+@pytest.mark.parametrize(
+    ("stiffness", "nodes"), [(36.0, None), (36.0, 12), pytest.param(1600.0, None, marks=pytest.mark.slow)]
+)
 def test_a_solution_that_turns_fast_is_not_aliased(stiffness, nodes):
     assert_allclose(by_quadrature(stiffness, nodes), by_a_running_integral(stiffness), atol=2e-4)
 

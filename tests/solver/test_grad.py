@@ -40,6 +40,7 @@ def test_the_delay_gradient_holds_the_jump_that_plain_autodiff_misses():
     )
 
 
+@pytest.mark.slow
 def test_a_state_dependent_delay_with_a_jump_matches_finite_differences():
     def last(p, rtol=None):
         f, tau = (lambda t, x, z, _: jnp.sin(t) - p[0] * z[0]), (lambda t, x, _: p[1] + p[2] * jnp.sin(x))
@@ -50,6 +51,7 @@ def test_a_state_dependent_delay_with_a_jump_matches_finite_differences():
     np.testing.assert_allclose(jax.grad(last)(p), expected, atol=1e-6)
 
 
+@pytest.mark.slow
 def test_jumps_that_coincide_keep_their_own_gradients():
     values = np.array([0.0, 1.0, -2.0, 0.5])
 
@@ -80,6 +82,7 @@ def test_gradients_are_right_where_the_solution_is_at_rest():
     assert jax.grad(last)(0.0) == pytest.approx(float(last(1.0)), abs=1e-6)
 
 
+@pytest.mark.slow
 def test_a_network_in_args_gets_its_gradient_through_dense_output():
     network = eqx.nn.MLP(4, 2, 8, 1, jnp.tanh, key=jax.random.key(0))
     direction = eqx.filter(eqx.nn.MLP(4, 2, 8, 1, jnp.tanh, key=jax.random.key(1)), eqx.is_array)
@@ -98,6 +101,7 @@ def test_a_network_in_args_gets_its_gradient_through_dense_output():
     assert sum(slopes) == pytest.approx(central_differences(along, np.zeros(1))[0], abs=1e-6)
 
 
+@pytest.mark.slow
 def test_a_plain_gradient_grows_its_limit_and_one_under_jit_names_it():
     def last(history):
         sol = jd.solve(decay, lambda t: history * jnp.cos(t), [0, 4000], np.pi / 2, 1.0, throw=False)

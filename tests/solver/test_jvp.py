@@ -14,6 +14,7 @@ def test_the_derivatives_in_gain_and_delay_are_the_known_ones():
     assert slopes == pytest.approx((-0.5535, -0.51), abs=1e-12)
 
 
+@pytest.mark.slow
 def test_forward_and_reverse_mode_are_transposes_even_at_a_loose_tolerance():
     def outputs(p):
         def f(t, x, lagged, args):
@@ -37,6 +38,7 @@ def test_the_derivative_follows_a_breakpoint_that_depends_on_the_state():
     np.testing.assert_allclose(jax.jvp(solved, (1.0,), (1.0,)), jax.jvp(exact, (1.0,), (1.0,)), atol=1e-7)
 
 
+@pytest.mark.slow
 def test_the_hessian_holds_the_motion_of_the_breakpoints():
     p = np.array([0.8, 0.7])
     hessian = jax.hessian(lambda p: jd.solve(decay, 0, [0, 3], p[1], p[0], x0=1).xs[-1, 0])(p)

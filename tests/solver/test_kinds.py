@@ -21,6 +21,7 @@ def test_the_jumps_of_a_neutral_equation_do_not_smooth_out():
     assert slopes[0] == pytest.approx(-1.5 * e**0.5, rel=1e-7)
 
 
+@pytest.mark.slow
 def test_each_edge_of_a_network_reads_one_component():
     rng = np.random.default_rng(0)
     weights, tau, rates = rng.normal(size=(9, 9)) / 4, rng.uniform(0.01, 1, (9, 9)), rng.normal(size=9)

@@ -144,6 +144,7 @@ def test_the_history_sets_single_precision(history):
     assert sol.xs[-1, 0] == pytest.approx(decay_from_one(10), abs=1e-5)
 
 
+@pytest.mark.slow
 def test_it_works_with_double_precision_switched_off():
     with jax.enable_x64(False):
         x = jd.solve(*CASES["state-dependent"][0]).xs[-1, 0]

@@ -113,6 +113,7 @@ def test_random_switched_equations_agree_with_their_exact_jumps(seed):
     assert_allclose(gradient, slopes, rtol=1e-5, atol=1e-6)
 
 
+@pytest.mark.slow
 def test_jumps_in_the_history_and_in_the_delay_are_followed():
     def last(p):
         def history(t):

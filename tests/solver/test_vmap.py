@@ -39,6 +39,7 @@ def test_a_failed_member_spoils_neither_the_others_nor_their_gradient():
     assert (value, slope) == pytest.approx((0.2755**2, 2 * 0.2755 * -0.5535))
 
 
+@pytest.mark.slow
 def test_gradients_may_be_batched():
     slope = jax.grad(lambda tau: jd.solve(decay, 0, [0, 1.5], tau, 1.0, x0=1).xs[-1, 0])
     np.testing.assert_allclose(jax.vmap(slope)(jnp.array([0.6, 1.0, 2.0])), [0.4, 1, 0], atol=1e-12)

@@ -73,6 +73,7 @@ def test_a_refused_cell_spoils_no_other(log):
     np.testing.assert_array_equal(result.values["K0"][:, 0], swept(log).values["K0"][:, 1])
 
 
+@pytest.mark.slow
 def test_probing_seeds_are_swept_with_simulate_inside(log):
     def experiment(seed):
         design = jd.learn(probed(seed, throw=False), 1.3, Q, R, basis_size=2, throw=False, **COMMON)

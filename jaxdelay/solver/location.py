@@ -65,9 +65,9 @@ def first_change(
         t = jnp.where(from_high, high.t - behind - beyond, low.t + ahead + beyond)
         bracketed, inside = high.t < jnp.inf, (low.t < t) & (t < high.t) & (refinements < _NEWTON_STEPS)
         t = jnp.where(bracketed & ~inside, (low.t + high.t) / 2, t)
-        new = sample(
-            jnp.minimum(t, jnp.minimum(low.t + jnp.minimum(jnp.maximum(stride, finest), low.horizon), end))
-        )
+        # Whatever the horizon, the search must get on.
+        longest = jnp.minimum(jnp.maximum(stride, finest), jnp.fmax(low.horizon, finest / 64 + resolution))
+        new = sample(jnp.minimum(t, jnp.minimum(low.t + longest, end)))
 
         length, changed = new.t - low.t, new.changed.any()
         rise, room = new.slack - low.slack, _CURVATURE * (jnp.abs(low.slack) + jnp.abs(new.slack))

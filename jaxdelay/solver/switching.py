@@ -42,19 +42,21 @@ def watch(
 
     def read(time: Array) -> tuple[Array, ...]:
         here = jnp.where(time == t, state.x, jnp.where(time == end, x, piece(time)))
-        recall, (numbers, earlier) = stretch.recaller(
-            state.past, stretch.earlier(stretch.inside(time), here)[None], state.near, None
-        )
+        point, motion = (time, here), (jnp.ones_like(t), piece.slope(time))
+        delayed, speed = jax.jvp(lambda time, x: stretch.earlier(stretch.inside(time), x), point, motion)
+        recall, (numbers, earlier) = stretch.recaller(state.past, delayed[None], state.near, None)
         (modes, values), (_, rates) = jax.jvp(
-            lambda time, x: stretch.guards(time, x, recall, piece),
-            (time, here),
-            (jnp.ones_like(t), piece.slope(time)),
+            lambda *point: stretch.guards(*point, recall, piece), point, motion
         )
         # A long step must not pass over a spike in the past, so it is read at every second piece at least.
-        horizon = jnp.where(
-            stretch.reads_history(earlier), jnp.inf, state.past.start_of(numbers + 2) - earlier
+        horizon = (state.past.start_of(numbers + 2) - earlier) / speed
+        return (
+            here,
+            modes,
+            values,
+            rates,
+            jnp.where(stretch.reads_history(earlier) | ~(speed > 0), jnp.inf, horizon).min(),
         )
-        return here, modes, values, rates, jnp.maximum(horizon.min(), 0) + 4 * stretch.resolution
 
     start = read(t)
     sides, offsets = _sides(before, start[2][count:], start[3][count:], stretch.resolution)

@@ -18,7 +18,12 @@ def name(path):
     return path.name
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if "```python" in page.read_text("utf-8")], ids=name)
+WITH_CODE = [
+    pytest.param(page, marks=pytest.mark.slow) for page in PAGES[1:] if "```python" in page.read_text("utf-8")
+]
+
+
+@pytest.mark.parametrize("page", [PAGES[0], *WITH_CODE], ids=name)
 def test_a_pages_code_runs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     code = "\n".join(re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.DOTALL))

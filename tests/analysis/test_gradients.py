@@ -62,6 +62,7 @@ def test_the_abscissa_is_differentiable():
     assert_matches_differences(lambda p: jd.spectral_abscissa(problem(p)[0], p[9], basis_size=10), POINT)
 
 
+@pytest.mark.slow
 def test_the_critical_delay_and_the_margins_are_differentiable():
     def both(k):
         plant = jd.DelaySystem(0, tau=0.5, Bd=1)

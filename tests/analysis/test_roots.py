@@ -134,6 +134,7 @@ def test_a_predictor_of_fast_growth_is_found_stable():
     )
 
 
+@pytest.mark.slow
 def test_the_least_effort_controller_mirrors_the_unstable_roots():
     plant = jd.examples.chatter().plant
     exact = jd.roots(plant)

@@ -22,6 +22,7 @@ def log(name):
 
 @pytest.mark.parametrize("name", PLANTS)
 @pytest.mark.parametrize("noise", [0, 0.005])
+@pytest.mark.slow
 def test_the_default_learns_them(name, noise):
     design = jd.learn(noisy(log(name), noise * log(name).xs.std(0)), 1.5, 100, 1)
     assert kick(design, (PLANTS[name], 100, 1)) < 1e-3 and "spread over 1.5" in str(design.report)

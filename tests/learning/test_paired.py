@@ -117,6 +117,7 @@ def test_four_states_and_two_inputs():
             assert excess(design, (plant, np.eye(4), R)) < most
 
 
+@pytest.mark.slow
 def test_integral_action_matches_the_model_based_design():
     learned, exact = learn(cutting(), integral=[0]), jd.lqr(*CUTTING[:3], integral=[0], basis_size=12)
     np.testing.assert_allclose(learned.controller.Ki, exact.controller.Ki, rtol=1e-4)

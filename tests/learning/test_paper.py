@@ -30,6 +30,7 @@ def test_the_iterates_follow_the_model_based_ones():
     np.testing.assert_allclose(learned.iterates[0].K0, CUTTING.initial)
 
 
+@pytest.mark.slow
 def test_the_size_and_the_first_gain_may_be_left_open():
     assert kick(algorithm_1(chatter(), None, basis_size=None), CHATTER) < 1e-6
 

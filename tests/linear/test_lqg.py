@@ -68,6 +68,7 @@ def test_without_a_delay_it_is_the_textbooks(seed):
     assert design.report.mean_cost == pytest.approx(np.trace(P) + np.trace(X @ P @ B @ B.T @ P), rel=1e-6)
 
 
+@pytest.mark.slow
 def test_the_loops_roots_are_the_regulators_and_the_filters():
     design = jd.lqg(SPRING, 10, 1, **NOISES)
     found = jd.roots(SPRING, design.controller, count=12)

@@ -93,6 +93,7 @@ def test_the_frequency_response_is_the_plants(kind):
     assert_allclose(found, truth * np.exp(-1j * omega * dead_time), rtol=0.15)
 
 
+@pytest.mark.slow
 def test_a_state_delay_shows_in_the_position_alone():
     plant = jd.examples.cutting().plant
     ts, rng = np.arange(3000) * 0.05, np.random.default_rng(0)

@@ -44,6 +44,7 @@ def test_cheap_control_of_a_heat_exchanger_is_stable(tau, R):
 
 
 @pytest.mark.parametrize("seed", [21087, 21173, 21031])
+@pytest.mark.slow
 def test_a_log_of_the_whole_state_keeps_its_route(seed):
     """Held inputs that look smooth, and steps whose clean response is not quite the plant's."""
     case = campaign.draw(seed)

@@ -54,6 +54,7 @@ def test_the_gas_furnace():
     assert_allclose([gain(plant), plant.tau.max()], [-3.2, 25], rtol=0.15)
 
 
+@pytest.mark.slow
 def test_the_hair_dryer_becomes_c(tmp_path, monkeypatch, capsys):
     columns = [str(shared("measured/hair_dryer.dat")), "--outputs", "1", "--inputs", "0", "--dt", "0.08"]
     monkeypatch.chdir(tmp_path)

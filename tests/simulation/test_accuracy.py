@@ -161,6 +161,7 @@ def test_every_feature_at_once_matches_an_independent_integrator(seed):
     assert_allclose(data.us, us, rtol=0, atol=1e-8)
 
 
+@pytest.mark.slow
 def test_a_distributed_term_over_many_steps_matches_an_independent_integrator():
     rng = np.random.default_rng(1)
     plant = random_plant(rng, [0.5])

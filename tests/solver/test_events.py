@@ -35,6 +35,7 @@ def test_resets_come_round_through_the_delay_any_number_of_times():
     assert_allclose(sol.event_times, np.arange(1, 6001), rtol=1e-10)
 
 
+@pytest.mark.slow
 def test_the_gradient_passes_through_resets():
     # Two teeth of height c, and a third of 3.2 - 0.5 - 2c.
     slope = jax.grad(lambda level: sawtooth(level, 3.2).xs[-1, 1])(1.0)

@@ -74,6 +74,7 @@ def test_jumps_that_coincide_keep_their_own_gradients():
     np.testing.assert_allclose(jax.grad(solved)(p), jax.grad(exact)(p), atol=1e-6)
 
 
+@pytest.mark.slow
 def test_gradients_are_right_where_the_solution_is_at_rest():
     def last(b):
         return jd.solve(lambda t, x, z, _: b * jnp.sin(20 * t) - z[0], 0, [0, 30], 1).xs[-1, 0]

@@ -34,6 +34,7 @@ def single(log, method, size, noise, seed):
 
 
 @pytest.mark.parametrize("method", OPTIONS)
+@pytest.mark.slow
 def test_a_padded_cell_equals_the_single_call(log, method):
     result, law = swept(log, method), single(log, method, size=2, noise=0.1, seed=2)
     assert result.ok.all() and list(result.axes) == ["basis_size", "noise", "seed"]

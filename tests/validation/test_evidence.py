@@ -112,6 +112,7 @@ def test_a_treacherous_log_gives_a_stable_loop(kind):
         pytest.param(500102, id="a rival whose derivatives overflow"),
     ],
 )
+@pytest.mark.slow
 def test_a_log_at_the_edge_of_a_test_gives_a_stable_loop(seed):
     row = safety.judged(safety.learn, hazards.draw(seed))
     assert row["accepted"] and not row["unstable"] and not row["doubted"]

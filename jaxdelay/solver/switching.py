@@ -46,7 +46,7 @@ def watch(
         delayed, speed = jax.jvp(lambda time, x: stretch.earlier(stretch.inside(time), x), point, motion)
         recall, (numbers, earlier) = stretch.recaller(state.past, delayed[None], state.near, None)
         (modes, values), (_, rates) = jax.jvp(
-            lambda *point: stretch.guards(*point, recall, piece), point, motion
+            lambda time, x: stretch.guards(time, x, recall, piece), point, motion
         )
         # A long step must not pass over a spike in the past, so it is read at every second piece at least.
         horizon = (state.past.start_of(numbers + 2) - earlier) / speed
